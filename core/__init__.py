@@ -1,0 +1,1 @@
+"""Facts about a machine, runs and their supervisor, logs and metrics. Nothing here judges or draws."""

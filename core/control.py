@@ -1,0 +1,110 @@
+"""Start, stop and resume runs."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import UserError
+from .plans import Plan
+from .processes import end_group, own_command, own_group, start_time
+from .runs import Run, Stage, Status, list_runs, runs_folder
+from .storage import require_writable, unused_path
+
+STOP_GRACE_SECONDS = 30.0  # for a stage to save a checkpoint before it is killed
+
+
+def start_run(plan: Plan) -> Run:
+    """Hand the plan to a detached supervisor, and return at once."""
+    with _claim(plan):
+        name = re.sub(r"[^\w-]+", "-", plan.name).strip("-")[:40] or "run"
+        run = Run(unused_path(runs_folder() / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+        run.folder.mkdir(mode=0o700)
+        (run.folder / "logs").mkdir()
+        run.write_plan(plan)
+        _start_supervisor(run, [Stage(name=step.name) for step in plan.steps])
+    return run
+
+
+def resume_run(run: Run) -> None:
+    """Go on from the first stage that did not finish. A run that succeeded is left alone."""
+    plan = run.plan()
+    with _claim(plan):
+        status = run.status()
+        if status.is_live or status.orphans:
+            raise UserError(f"{run.id} is still running. `trainwright stop {run.id}` ends it.")
+        if status.state == "succeeded":
+            return
+        run.stop_request.unlink(missing_ok=True)
+        run.seen_mark.unlink(missing_ok=True)
+        # A step with a test for "already done" is asked again: its inputs may have been mended since.
+        stages = [
+            stage if stage.state == "succeeded" and not step.done_if else Stage(name=stage.name)
+            for stage, step in zip(status.stages, plan.steps, strict=True)
+        ]
+        _start_supervisor(run, stages)
+
+
+def stop_run(run: Run) -> Status:
+    """Ask the run to stop, and wait until it has."""
+    status = run.status()
+    if status.is_live:
+        # A file, not a signal: it works from another host, and cannot hit a stranger's process.
+        run.stop_request.touch()
+    for force in (False, True):
+        for stage in status.orphans:
+            end_group(stage.pid or 0, force=force)
+        deadline = time.monotonic() + STOP_GRACE_SECONDS
+        while ((status := run.status()).is_live or status.orphans) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    return status
+
+
+@contextlib.contextmanager
+def _claim(plan: Plan) -> Iterator[None]:
+    """Hold the right to start a run, having made sure that no other is writing to the plan's folder."""
+    from filelock import FileLock
+
+    require_writable(runs_folder(), "run records (set TRAINWRIGHT_HOME to move them)")
+    if plan.writes:
+        require_writable(Path(plan.writes), "the environment" if plan.kind == "build" else "the outputs")
+    runs_folder().mkdir(parents=True, exist_ok=True)
+    with FileLock(runs_folder() / ".lock"):
+        for other, status in list_runs() if plan.writes else []:
+            theirs = other.plan().writes if status.is_live or status.orphans else None
+            if theirs and os.path.realpath(theirs) == os.path.realpath(plan.writes or ""):
+                raise UserError(
+                    f"Run {other.id} is already writing to {plan.writes}. "
+                    f"Wait for it, or end it with `trainwright stop {other.id}`."
+                )
+        yield
+
+
+def _start_supervisor(run: Run, stages: list[Stage]) -> None:
+    with run.supervisor_log.open("ab") as log:
+        supervisor = subprocess.Popen(
+            own_command("core.supervisor", str(run.folder)),
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            **own_group(),
+        )
+    assert supervisor.stdin
+    # The supervisor waits for this pipe to close, so the state has one writer at a time.
+    with supervisor.stdin:
+        run.heartbeat.touch()
+        run.write_status(
+            Status(
+                host=socket.gethostname(),
+                pid=supervisor.pid,
+                pid_started=start_time(supervisor.pid),
+                started=time.time(),
+                stages=stages,
+            )
+        )
+    threading.Thread(target=supervisor.wait, daemon=True).start()  # leave no zombie under a long-lived wizard

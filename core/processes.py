@@ -1,0 +1,114 @@
+"""Start, recognise and end child processes."""
+
+import atexit
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import psutil
+
+_running: set["subprocess.Popen[bytes]"] = set()
+_OUTPUT_LIMIT_BYTES = 1 << 20
+
+
+class Outcome(NamedTuple):
+    exit_code: int | None  # None: it ran out of time
+    output: str
+
+
+def own_group() -> dict[str, Any]:
+    """Popen options that keep a child out of reach of the terminal's Ctrl-C and hang-up."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+    return {"start_new_session": True}
+
+
+def capture(
+    argv: Sequence[str], timeout: float, *, env: Mapping[str, str] | None = None, cwd: str | None = None
+) -> Outcome:
+    """Run a command for at most `timeout` seconds. Raises OSError if it cannot start."""
+    # A file, not a pipe: a grandchild that kept the pipe open would look like a hang.
+    with tempfile.TemporaryFile() as output:
+        child = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd, **own_group()
+        )
+        _running.add(child)
+        try:
+            exit_code = child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            exit_code = None
+        finally:
+            _running.discard(child)
+            if child.returncode is None:
+                end_group(child.pid, force=True)
+        output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_LIMIT_BYTES))
+        return Outcome(exit_code, output.read().decode(errors="replace").replace("\r\n", "\n"))
+
+
+@atexit.register
+def _end_captured_children() -> None:
+    for child in list(_running):
+        end_group(child.pid, force=True)
+
+
+def end_group(pid: int, *, force: bool) -> None:
+    """Signal a child that was started with `own_group`, and what it started."""
+    family: list[psutil.Process] = []
+    if force or sys.platform == "win32":
+        # Launchers such as torchrun put their workers in groups of their own.
+        with contextlib.suppress(psutil.Error):
+            leader = psutil.Process(pid)
+            family = [*leader.children(recursive=True), leader]
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL if force else signal.SIGTERM)
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def own_command(module: str, *arguments: str) -> list[str]:
+    """A command that calls `main()` of one of our modules, with our import path and not the user's."""
+    start = (
+        "import sys; sys.path[:] = sys.argv.pop(1).splitlines(); "
+        f"from trainwright.{module} import main; main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-E", "-c", start, "\n".join(os.path.abspath(path) for path in sys.path), *arguments]
+
+
+def environment_for(python: str | None) -> dict[str, str]:
+    """The user's variables, with the programs of `python`'s environment (ninja, torchrun) within reach."""
+    environment = dict(os.environ)
+    path = environment.get("PATH", os.defpath)
+    if python and (scripts := os.path.dirname(python)) not in path.split(os.pathsep):
+        environment["PATH"] = scripts + os.pathsep + path
+    return environment
+
+
+def start_time(pid: int) -> float | None:
+    """When a live process started. With its pid, this tells it from a later process that got the same pid."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        # On Linux, count from boot: the wall-clock figure moves when the clock is set.
+        return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
+    except psutil.Error:
+        return None
+
+
+def is_alive(pid: int | None, started: float | None) -> bool:
+    now = start_time(pid) if pid else None
+    return now is not None and started is not None and abs(now - started) < 1.5
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,177 @@
+"""A run is a folder. This module reads those folders; the supervisor writes them."""
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from .errors import UserError
+from .plans import PLAN_VERSION, Plan
+from .processes import is_alive
+from .storage import absolute, read_record, state_home, write_record
+
+STATE_VERSION = 1
+# Seen from another host, a supervisor that has been silent this long is gone. NFS can hide a write for a minute.
+_HEARTBEAT_PATIENCE = 120.0
+
+RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "lost"]
+# skipped: it was already done. cancelled: an earlier stage did not finish.
+StageState = Literal["queued", "running", "succeeded", "skipped", "failed", "stopped", "cancelled", "lost"]
+
+
+class Stage(Struct, kw_only=True):
+    name: str
+    state: StageState = "queued"
+    pid: int | None = None
+    pid_started: float | None = None
+    exit_code: int | None = None
+    started: float | None = None
+    ended: float | None = None
+    log_offset: int = 0  # where the latest attempt begins in the log
+
+
+class Status(Struct, kw_only=True):
+    version: int = STATE_VERSION
+    state: RunState = "queued"
+    host: str
+    pid: int | None = None  # of the supervisor
+    pid_started: float | None = None
+    started: float
+    ended: float | None = None
+    stages: list[Stage]
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == socket.gethostname()
+
+    @property
+    def orphans(self) -> list[Stage]:
+        """Stages that outlived their supervisor."""
+        lost = [stage for stage in self.stages if stage.state == "lost" and self.is_local]
+        return [stage for stage in lost if is_alive(stage.pid, stage.pid_started)]
+
+
+class Run(Struct, frozen=True):
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.folder / "heartbeat"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def supervisor_log(self) -> Path:
+        return self.folder / "supervisor.log"
+
+    @property
+    def seen_mark(self) -> Path:
+        """There once the run's end has been shown to the user."""
+        return self.folder / "seen"
+
+    def mark_seen(self) -> None:
+        with contextlib.suppress(OSError):  # someone else's run, or a read-only folder
+            self.seen_mark.touch()
+
+    def log(self, stage: str) -> Path:
+        return self.folder / "logs" / f"{stage}.log"
+
+    def metrics(self, stage: str) -> Path:
+        return self.folder / "logs" / f"{stage}.metrics.jsonl"
+
+    def plan(self) -> Plan:
+        return read_record(self.folder / "plan.json", Plan, newest_version=PLAN_VERSION, what="a run's plan")
+
+    def write_plan(self, plan: Plan) -> None:
+        write_record(self.folder / "plan.json", plan)
+
+    def status(self) -> Status:
+        """The stored state, or `lost` where it says running and the supervisor is gone."""
+        status = self._stored_status()
+        if not status.is_live or self._supervisor_lives(status):
+            return status
+        if (again := self._stored_status()) != status:  # it moved on between the two looks
+            return self.status() if again.is_live else again
+        status.state = "lost"
+        for stage in status.stages:
+            if stage.state in ("running", "queued"):
+                stage.state = "lost" if stage.state == "running" else "cancelled"
+        return status
+
+    def write_status(self, status: Status) -> None:
+        write_record(self.folder / "state.json", status)
+
+    def _stored_status(self) -> Status:
+        return read_record(self.folder / "state.json", Status, newest_version=STATE_VERSION, what="a run's state")
+
+    def _supervisor_lives(self, status: Status) -> bool:
+        if status.is_local:
+            return is_alive(status.pid, status.pid_started)
+        try:
+            return time.time() - self.heartbeat.stat().st_mtime < _HEARTBEAT_PATIENCE
+        except OSError:
+            return False
+
+
+def runs_folder() -> Path:
+    return state_home() / "runs"
+
+
+def list_runs() -> list[tuple[Run, Status]]:
+    """Every readable run, newest first."""
+    runs = []
+    for state_file in runs_folder().glob("*/state.json"):
+        run = Run(state_file.parent)
+        try:
+            runs.append((run, run.status()))
+        except UserError:
+            continue  # `find_run` names the damage for whoever asks about this one
+    return sorted(runs, key=lambda pair: pair[1].started, reverse=True)
+
+
+def current_run() -> Run | None:
+    """The newest live run, or else the newest of all."""
+    runs = list_runs()
+    return next((run for run, status in runs if status.is_live), runs[0][0] if runs else None)
+
+
+def run_to_reopen() -> Run | None:
+    """The current run, unless it has ended and the user has seen how."""
+    run = current_run()
+    return run if run and not run.seen_mark.exists() else None
+
+
+def run_named(name: str) -> Run | None:
+    """The run with exactly this id or folder."""
+    folders = (runs_folder() / name, absolute(name))
+    return next((Run(folder) for folder in folders if os.path.exists(folder / "plan.json")), None)
+
+
+def find_run(name: str | None) -> Run:
+    """A run by its id, the start of its id or its folder. With no name, the current run."""
+    if not name:
+        if run := current_run():
+            return run
+        raise UserError("There are no runs yet. Start one with `trainwright run`, or open the wizard.")
+    if run := run_named(name):
+        return run
+    matches = [run for run, _ in list_runs() if run.id.startswith(name)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise UserError(f"{name} could mean {len(matches)} runs: {', '.join(run.id for run in matches[:5])}")
+    raise UserError(f"There is no run called {name}. `trainwright runs` lists them.")

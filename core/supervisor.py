@@ -1,0 +1,136 @@
+"""The detached process that runs one plan, step by step, and keeps the run's state true."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from .control import STOP_GRACE_SECONDS
+from .errors import describe_os_error
+from .plans import Step
+from .processes import end_group, environment_for, own_group, signal_name, start_time
+from .runs import Run, Stage, StageState
+
+_POLL_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 5.0
+_CANNOT_START = 127  # as a shell reports it
+
+
+class _Supervisor:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._plan = run.plan()
+        self._status = run.status()
+        self._signalled = False
+        self._last_beat = 0.0
+
+    def supervise(self) -> None:
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGINT, self._on_signal)
+        status = self._status
+        status.state = "running"
+        for step, stage in zip(self._plan.steps, status.stages, strict=True):
+            if stage.state != "queued":
+                continue
+            if status.state != "running":
+                stage.state = "cancelled"
+                continue
+            stage.state, stage.started = "running", time.time()
+            stage.state, stage.ended = self._run_step(step, stage), time.time()
+            if stage.state == "failed" or stage.state == "stopped":
+                status.state = stage.state
+        if status.state == "running":
+            status.state = "succeeded"
+        status.ended = time.time()
+        self._save()
+
+    def _run_step(self, step: Step, stage: Stage) -> StageState:
+        with self._run.log(step.name).open("ab", buffering=0) as log:
+            stage.log_offset = log.tell()
+            if step.done_if and self._run_command(step.done_if, step, stage, log) == 0:
+                _note(log, f"{step.name} is already done")
+                return "skipped"
+            for attempt, argv in enumerate([step.argv, *step.fallbacks]):
+                if self._must_stop():
+                    return "stopped"
+                if attempt:
+                    _note(log, "that did not work, so the plan's next choice follows")
+                    stage.log_offset = log.tell()
+                stage.exit_code = self._run_command(argv, step, stage, log)
+                if self._must_stop():
+                    return "stopped"
+                if stage.exit_code == 0:
+                    return "succeeded"
+            if stage.exit_code is not None and stage.exit_code < 0:
+                _note(log, f"{step.name} was killed by {signal_name(-stage.exit_code)}")
+            return "failed"
+
+    def _run_command(self, argv: list[str], step: Step, stage: Stage, log: BinaryIO) -> int:
+        environment = {
+            **environment_for(self._plan.python),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:backslashreplace",
+            "TRAINWRIGHT_METRICS": str(self._run.metrics(step.name)),
+            **step.env,
+        }
+        try:
+            child = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._plan.cwd,
+                env=environment,
+                **own_group(),
+            )
+        except OSError as error:
+            _note(log, f"error: cannot start {step.name}: {describe_os_error(error)}")
+            return _CANNOT_START
+        stage.pid, stage.pid_started = child.pid, start_time(child.pid)
+        self._save()
+        return self._wait_for(child)
+
+    def _wait_for(self, child: "subprocess.Popen[bytes]") -> int:
+        kill_at = None
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                exit_code = child.wait(_POLL_SECONDS)
+                if kill_at is not None:
+                    end_group(child.pid, force=True)  # whatever it left behind
+                return exit_code
+            self._beat()
+            if kill_at is None and self._must_stop():
+                end_group(child.pid, force=False)
+                kill_at = time.monotonic() + STOP_GRACE_SECONDS
+            elif kill_at is not None and time.monotonic() > kill_at:
+                end_group(child.pid, force=True)
+
+    def _must_stop(self) -> bool:
+        return self._signalled or self._run.stop_request.exists()
+
+    def _on_signal(self, _number: int, _frame: object) -> None:
+        self._signalled = True
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat > _HEARTBEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._run.heartbeat.touch()
+
+    def _save(self) -> None:
+        # A full state folder is no reason to end the training; the next save may work.
+        with contextlib.suppress(OSError):
+            self._run.write_status(self._status)
+
+
+def _note(log: BinaryIO, message: str) -> None:
+    with contextlib.suppress(OSError):
+        log.write(f"\ntrainwright: {message}\n".encode(errors="backslashreplace"))
+
+
+def main(folder: str) -> None:
+    sys.stdin.buffer.read()  # returns when the launcher has written the first state
+    _Supervisor(Run(Path(folder))).supervise()

@@ -1,0 +1,32 @@
+"""Make outside text safe to show and to store."""
+
+import re
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_URL_CREDENTIALS = re.compile(r"://([^/\s:@]*:)?[^/\s]+@")
+
+
+def printable(text: str) -> str:
+    """`text` without colour codes or anything else that a terminal would obey."""
+    return _SURROGATE.sub("\ufffd", _CONTROL.sub("", _ESCAPE_SEQUENCE.sub("", text)))
+
+
+def last_drawn(line: str) -> str:
+    """What is left of a line that a progress bar has redrawn with carriage returns."""
+    drawn = (printable(part) for part in reversed(line.split("\r")))
+    return next((part for part in drawn if part.strip()), "")
+
+
+def mask_passwords(text: str) -> str:
+    """Hide the password in `://user:password@`, and the whole of a lone token."""
+    return _URL_CREDENTIALS.sub(r"://\1****@", text)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def join_words(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
