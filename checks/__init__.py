@@ -1,0 +1,1 @@
+"""Facts or logs in, Findings out. Nothing here touches the machine."""

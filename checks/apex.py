@@ -1,0 +1,63 @@
+"""NVIDIA's apex, which is not the package of that name that pip finds."""
+
+from collections.abc import Iterator
+
+from ..core.facts import Python
+from ..core.shell import set_variable
+from .findings import Finding, Fix, seen
+from .situation import Situation, release
+
+
+def is_unrelated_apex(python: Python) -> bool:
+    # NVIDIA's has always called itself version 0.1; the Pyramid toolkit stopped at 0.9.10.
+    package = python.packages.get("apex")
+    return package is not None and ("pyramid" in package.summary.lower() or release(package.version)[:2] == (0, 9))
+
+
+def check_apex(situation: Situation) -> Iterator[Finding]:
+    python = situation.python
+    if python is None:
+        return
+    needed = "apex" in situation.stack.modules
+    package = python.packages.get("apex")
+    if package and is_unrelated_apex(python):
+        remove = Fix(summary="Remove it.", commands=[situation.pip("uninstall", "-y", "apex")])
+        yield Finding(
+            id="apex.unrelated",
+            severity="error",
+            title="The installed apex is not NVIDIA's",
+            cause="`pip install apex` fetches an unrelated toolkit for the Pyramid web framework. "
+            "Libraries that look for apex will import it and fail.",
+            evidence=[seen(package.location, f"apex {package.version}: {package.summary}")],
+            fixes=[remove, _build(situation)],
+        )
+    elif package is None and not python.modules.get("apex", "").endswith(".py"):
+        if needed:
+            yield Finding(
+                id="apex.missing",
+                severity="error",
+                title="NVIDIA's apex is not installed",
+                cause=f"{situation.stack.title} needs it. `pip install apex` fetches an unrelated package.",
+                evidence=[seen(python.executable, "no package named apex")],
+                fixes=[_build(situation)],
+            )
+    elif "amp_C" not in python.modules:
+        yield Finding(
+            id="apex.python-only",
+            severity="error" if needed else "info",
+            title="apex is installed without its C++ and CUDA extensions",
+            cause="It was built without the options that turn them on, so its fused optimizers and layers will fail.",
+            evidence=[seen(python.executable, "no module named amp_C")],
+            fixes=[_build(situation)],
+        )
+
+
+def _build(situation: Situation) -> Fix:
+    return Fix(
+        summary="Build NVIDIA's apex from source, with an nvcc of exactly torch's CUDA version.",
+        commands=[
+            "git clone https://github.com/NVIDIA/apex",
+            *(set_variable(name, "1", situation.host.shell) for name in ("APEX_CPP_EXT", "APEX_CUDA_EXT")),
+            situation.pip("install", "-v", "--no-build-isolation", "./apex"),
+        ],
+    )

@@ -1,0 +1,146 @@
+"""The NVIDIA driver and its GPUs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ..core.facts import Driver, Fact, Gpu
+from ..core.text import format_bytes, join_words
+from .findings import Finding, Fix, seen
+from .situation import Situation
+
+_KERNEL_LOG = Fix(summary="Read what the driver told the kernel log.", commands=["sudo dmesg | grep -i NVRM"])
+
+
+def check_driver(situation: Situation) -> Iterator[Finding]:
+    fact = situation.facts.driver
+    if fact is None:
+        return
+    if situation.driver and situation.driver.gpus:
+        yield from _working(situation, situation.driver)
+    elif situation.waits_for("python"):
+        return
+    elif fact.status in ("present", "absent") or (fact.value and fact.value.problem == "not_loaded"):
+        yield from _no_gpu(situation, fact)
+    else:
+        yield _broken(situation, fact)
+
+
+def _working(situation: Situation, driver: Driver) -> Iterator[Finding]:
+    if lost := [gpu for gpu in driver.gpus if gpu.error]:
+        yield Finding(
+            id="driver.gpu-lost",
+            severity="error",
+            title=f"GPU {join_words([str(gpu.index) for gpu in lost])} does not answer",
+            cause="The driver lists it but cannot reach it. That is a fault of the machine, not of your code.",
+            evidence=[seen("NVML", f"GPU {gpu.index}: {gpu.error}") for gpu in lost],
+            fixes=[Fix(summary="Reboot, or tell the administrator and use another node."), _KERNEL_LOG],
+        )
+    if situation.gpus:
+        counts = Counter(gpu.name or "GPU" for gpu in situation.gpus)
+        yield Finding(
+            id="driver.ok",
+            severity="ok",
+            title=join_words([f"{count} x {name}" for name, count in counts.items()]) + f", driver {driver.version}",
+            cause=f"The driver is of the CUDA {driver.cuda} generation." if driver.cuda else "",
+            evidence=[seen("NVML", _describe(gpu)) for gpu in situation.gpus],
+        )
+
+
+def _describe(gpu: Gpu) -> str:
+    parts = [f"GPU {gpu.index}: {gpu.name}"]
+    if gpu.capability:
+        parts.append(f"compute capability {gpu.capability}")
+    if gpu.memory_total_bytes and gpu.memory_used_bytes is not None:
+        parts.append(f"{format_bytes(gpu.memory_used_bytes)} of {format_bytes(gpu.memory_total_bytes)} in use")
+    return ", ".join(parts)
+
+
+def _no_gpu(situation: Situation, fact: Fact[Driver]) -> Iterator[Finding]:
+    host, runtime = situation.host, situation.torch_runtime
+    evidence = [seen("NVML", fact.detail or "no devices")]
+    if situation.waits_for("torch") and situation.torch and (situation.torch.cuda or situation.torch.hip):
+        return
+    if host.system == "Darwin" or (situation.torch and situation.torch.hip):
+        title, cause = "Apple and AMD GPUs are not examined", "Only NVIDIA's are. The other checks hold here too."
+    elif runtime and runtime.cuda_available:
+        title, cause = "NVML does not answer, though torch can use a GPU", "The monitor will show no GPU panels."
+    elif situation.on_login_node:
+        title = "No GPU here, as is usual on a login node"
+        cause = f"This host has {host.scheduler}. Run the doctor inside a job to examine the GPUs."
+    elif host.nvidia_cards or fact.status == "failed":
+        yield _no_driver(situation, fact)
+        return
+    else:
+        title, cause = "No NVIDIA GPU found: training will use the CPU", "That is enough for small models."
+    yield Finding(id="driver.none", severity="info", title=title, cause=cause, evidence=evidence)
+
+
+def _no_driver(situation: Situation, fact: Fact[Driver]) -> Finding:
+    host = situation.host
+    evidence = [seen("NVML", fact.detail or "no devices"), seen("PCI bus", f"{host.nvidia_cards} NVIDIA GPUs")]
+    if host.container and host.nvidia_cards:
+        return Finding(
+            id="driver.not-in-container",
+            severity="error" if situation.torch_cuda else "warning",
+            title="The host has NVIDIA GPUs, but this container cannot reach them",
+            cause="It was started without them, or the host has no working driver.",
+            evidence=evidence,
+            fixes=[Fix(summary="Start it with `docker run --gpus all` or `apptainer --nv`.")],
+        )
+    if fact.status == "present":
+        return Finding(
+            id="driver.no-devices",
+            severity="warning",
+            title="The NVIDIA driver runs, but offers no GPU",
+            cause="A scheduler hides the GPUs that a job did not ask for. Or the driver does not support the card.",
+            evidence=evidence,
+            fixes=[Fix(summary="On a cluster, ask for a GPU, as with --gres=gpu:1."), _KERNEL_LOG],
+        )
+    installed = fact.status == "failed"
+    return Finding(
+        id="driver.not-loaded" if installed else "driver.missing",
+        severity="error" if situation.torch_cuda else "warning",
+        title="The NVIDIA driver is not running" if installed else "There is an NVIDIA GPU, but no driver",
+        cause="Its library is installed, but its kernel module is not loaded: usual after a kernel update, under "
+        "Secure Boot, or where there is no GPU. Until it runs, training uses the CPU."
+        if installed
+        else "Without NVIDIA's driver, training uses the CPU.",
+        evidence=evidence,
+        fixes=[
+            Fix(summary="Load it. If that fails, reinstall the driver and reboot.", commands=["sudo modprobe nvidia"])
+        ]
+        if installed
+        else [Fix(summary="Install your distribution's NVIDIA driver package, then reboot.")],
+    )
+
+
+def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
+    evidence = [seen("NVML", fact.detail)]
+    if fact.value and fact.value.problem == "mismatch":
+        return Finding(
+            id="driver.mismatch",
+            severity="error",
+            title="The NVIDIA library and the running driver are different versions",
+            cause="Most often the driver was upgraded while its old kernel module stayed loaded.",
+            evidence=[*evidence, *situation.variables("LD_LIBRARY_PATH")],
+            fixes=[
+                Fix(summary="Reboot, or ask the administrator to.", commands=["sudo reboot"]),
+                Fix(
+                    summary="If it stays, look for a second copy of the library.",
+                    commands=["cat /proc/driver/nvidia/version", "ldconfig -p | grep libnvidia-ml"],
+                ),
+            ],
+        )
+    restart = (
+        [Fix(summary="Restart the container: a running one can lose its GPUs.")] if situation.host.container else []
+    )
+    return Finding(
+        id="driver.unresponsive",
+        severity="error",
+        title="The NVIDIA driver does not answer"
+        if fact.status == "timed_out"
+        else "The NVIDIA driver reports an error",
+        cause="The GPUs could not be listed, and the driver's answer does not say why.",
+        evidence=evidence,
+        fixes=[*restart, Fix(summary="See whether NVIDIA's own tool fails too.", commands=["nvidia-smi"]), _KERNEL_LOG],
+    )

@@ -1,0 +1,56 @@
+"""What the doctor and the log explainer say. The fields are the JSON contract."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["error", "warning", "info", "ok"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info", "ok")
+
+# Recipe ids live here, below recipes/, so that a finding can name one.
+TRAINING_ENV = "training-env"
+REPLACE_TORCH = "replace-torch"
+
+
+class Evidence(Struct, kw_only=True, frozen=True):
+    source: str
+    line: int | None = None
+    text: str
+
+
+class Fix(Struct, kw_only=True, frozen=True):
+    summary: str
+    commands: list[str] = []
+    recipe: str | None = None
+
+
+class Finding(Struct, kw_only=True, frozen=True):
+    id: str
+    severity: Severity
+    title: str
+    cause: str = ""
+    evidence: list[Evidence] = []
+    fixes: list[Fix] = []
+
+    @property
+    def recipe(self) -> str | None:
+        return next((fix.recipe for fix in self.fixes if fix.recipe), None)
+
+
+def seen(source: str, text: str) -> Evidence:
+    return Evidence(source=source, text=text)
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings of one severity keep their order, which puts causes before their effects."""
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def first_recipe(findings: Iterable[Finding]) -> str | None:
+    """The recipe that mends the worst problem that has one."""
+    return next((one.recipe for one in findings if one.severity in ("error", "warning") and one.recipe), None)

@@ -1,0 +1,41 @@
+"""Say why a run did not finish."""
+
+from ..core.logs import Log
+from ..core.plans import Plan
+from ..core.shell import Shell, command_line
+from .explain import UNRECOGNISED, explain_logs
+from .findings import Evidence, Finding, Fix, has_error, seen
+
+
+def explain_failed_stage(plan: Plan, stage: str, exit_code: int | None, log: Log, shell: Shell = "sh") -> list[Finding]:
+    findings = explain_logs([log], python=plan.python or "python", shell=shell)
+    if has_error(findings):
+        return findings
+    silent = Finding(
+        id=UNRECOGNISED,
+        severity="error",
+        title=f"{stage} ended with exit code {exit_code}",
+        cause="Its log holds nothing that trainwright knows as an error.",
+        evidence=[Evidence(source=log.source, text=f"exit code {exit_code}")],
+        fixes=[Fix(summary="Read the end of the log.")],
+    )
+    return [silent, *findings]
+
+
+def explain_lost_run(run_id: str, host: str, orphan_pids: list[int], shell: Shell = "sh") -> Finding:
+    resume = Fix(
+        summary="Go on from the stage that was cut off.",
+        commands=[command_line(["trainwright", "resume", run_id], shell)],
+    )
+    stop = Fix(
+        summary="Its stage is still running, unwatched. End it first.",
+        commands=[command_line(["trainwright", "stop", run_id], shell)],
+    )
+    return Finding(
+        id="run.lost",
+        severity="error",
+        title="The run's supervisor is gone",
+        cause="It ended without recording a result: it was killed, the machine restarted, or the disk was full.",
+        evidence=[seen(host, "no supervisor"), *(seen(host, f"process {pid} is alive") for pid in orphan_pids)],
+        fixes=[stop, resume] if orphan_pids else [resume],
+    )

@@ -1,0 +1,94 @@
+"""The CUDA toolkit that would compile extensions, against the CUDA that torch was built with.
+
+torch (2.13, cpp_extension.py) and DeepSpeed (0.20, op_builder/builder.py) refuse another major version.
+apex (setup.py, December 2026) refuses another minor version too.
+"""
+
+from collections.abc import Iterator
+
+from ..core.facts import Toolkit, Toolkits, present
+from ..core.shell import set_variable
+from .findings import Finding, Fix, seen
+from .modules import switch_cuda_module
+from .situation import Situation, release
+
+_SELECTED_BY = {"PATH": "the nvcc on PATH", "default": "the default place"}
+_ONLY_FOR_BUILDS = (
+    " torch itself runs without a toolkit; only compiling extensions, as DeepSpeed and apex do, needs one."
+)
+
+
+def check_toolkit(situation: Situation) -> Iterator[Finding]:
+    toolkits, wanted = present(situation.facts.toolkits), situation.torch_cuda
+    if toolkits is None or wanted is None or situation.waits_for("modules"):
+        return
+    toolkit = toolkits.selected
+    if toolkit is None or toolkit.version is None:
+        yield _missing(situation, toolkits, wanted)
+        return
+    evidence = [
+        seen(_SELECTED_BY.get(toolkits.selected_by, toolkits.selected_by), f"{toolkit.home}: nvcc {toolkit.version}"),
+        seen("torch/version.py", f"cuda = {wanted}"),
+    ]
+    other_major = release(toolkit.version)[0] != release(wanted)[0]
+    if other_major or (toolkit.version != wanted and _must_build_apex(situation)):
+        yield Finding(
+            id="toolkit.mismatch",
+            severity=situation.if_compiling("error"),
+            title=f"The CUDA toolkit is {toolkit.version}, but torch was built with CUDA {wanted}",
+            cause="Extensions do not compile across major versions." + _ONLY_FOR_BUILDS
+            if other_major
+            else "apex refuses to build unless the two are the same, minor version included.",
+            evidence=evidence,
+            fixes=_get_toolkit(situation, toolkits, wanted),
+        )
+    elif not toolkit.has_headers:
+        yield Finding(
+            id="toolkit.incomplete",
+            severity=situation.if_compiling("warning"),
+            title=f"torch takes {toolkit.home} for the CUDA toolkit, but it has no CUDA headers",
+            cause="Its nvcc is a wrapper, a link or a partial install, so a build can fail to find CUDA's headers "
+            "or libraries." + _ONLY_FOR_BUILDS,
+            evidence=[*evidence, seen(toolkit.home, "no include/cuda_runtime.h")],
+            fixes=_get_toolkit(situation, toolkits, wanted),
+        )
+    else:
+        yield Finding(
+            id="toolkit.ok",
+            severity="ok",
+            title=f"CUDA toolkit {toolkit.version} suits torch's CUDA {wanted}",
+            cause="" if toolkit.version == wanted else "A build of apex would need exactly the same version.",
+            evidence=evidence,
+        )
+
+
+def _must_build_apex(situation: Situation) -> bool:
+    return "apex" in situation.stack.modules and not (situation.python and "amp_C" in situation.python.modules)
+
+
+def _missing(situation: Situation, toolkits: Toolkits, wanted: str) -> Finding:
+    toolkit = toolkits.selected
+    return Finding(
+        id="toolkit.missing",
+        severity="error" if _must_build_apex(situation) else situation.if_compiling("warning"),
+        title=f"torch takes {toolkit.home} for the CUDA toolkit, but it has no working nvcc"
+        if toolkit
+        else "There is no CUDA toolkit",
+        cause="torch's packages bring CUDA's libraries but not its compiler." + _ONLY_FOR_BUILDS,
+        evidence=situation.variables("CUDA_HOME", "CUDA_PATH") or [seen("PATH", "no nvcc")],
+        fixes=_get_toolkit(situation, toolkits, wanted),
+    )
+
+
+def _get_toolkit(situation: Situation, toolkits: Toolkits, wanted: str) -> list[Fix]:
+    exact = _must_build_apex(situation)
+
+    def fits(toolkit: Toolkit) -> bool:
+        same_major = release(toolkit.version)[0] == release(wanted)[0]
+        return toolkit.has_headers and (toolkit.version == wanted if exact else same_major)
+
+    fixes = [module] if (module := switch_cuda_module(situation, wanted, exact=exact)) else []
+    if found := sorted(filter(fits, toolkits.others), key=lambda toolkit: toolkit.version != wanted):
+        point = set_variable("CUDA_HOME", found[0].home, situation.host.shell)
+        fixes.append(Fix(summary=f"Use the CUDA {found[0].version} toolkit that is on this machine.", commands=[point]))
+    return fixes or [Fix(summary=f"Install CUDA toolkit {wanted} from NVIDIA, and set CUDA_HOME to its folder.")]

@@ -1,0 +1,82 @@
+"""Which published builds of torch run on a machine, best first."""
+
+from functools import cache
+
+import msgspec
+from msgspec import Struct
+
+from ..core.facts import Host
+from .situation import release
+from .tables import read_tables
+from .torch_gpu import runs_on
+
+
+class _Release(Struct, frozen=True):
+    version: str
+    python: tuple[str, str]
+    glibc: str
+    default: str
+    builds: dict[str, str]
+    aarch64: bool = False
+
+
+class _Table(Struct, frozen=True):
+    architectures: dict[str, list[str]]
+    release: list[_Release]
+
+
+class Build(Struct, kw_only=True, frozen=True):
+    version: str
+    cuda: str | None
+    is_default: bool  # what a plain `pip install torch==VERSION` gives on this host
+
+    @property
+    def label(self) -> str:
+        return "cu" + self.cuda.replace(".", "") if self.cuda else "cpu"
+
+
+@cache
+def _table() -> _Table:
+    return msgspec.convert(read_tables("torch_releases.toml")[0], _Table)
+
+
+def is_beyond_table(python: str, capabilities: list[str]) -> bool:
+    """A Python or GPU newer than any that the table lists."""
+    table = _table()
+    newest_gpu = max(int(name[3:-1]) for names in table.architectures.values() for name in names)
+    too_new = release(python)[:2] > release(table.release[0].python[1])
+    return too_new or any(release(capability)[0] > newest_gpu for capability in capabilities)
+
+
+def _releases_for(host: Host, python: str) -> list[_Release]:
+    return [
+        one
+        for one in _table().release
+        if release(one.python[0]) <= release(python)[:2] <= release(one.python[1])
+        and (host.glibc is None or release(host.glibc) >= release(one.glibc))
+    ]
+
+
+def cpu_builds(host: Host, python: str) -> list[Build]:
+    return [
+        Build(version=one.version, cuda=None, is_default=host.system != "Linux") for one in _releases_for(host, python)
+    ]
+
+
+def cuda_builds(host: Host, python: str, driver_cuda: str | None, capabilities: list[str]) -> list[Build]:
+    """Newest release first; within one, the default build, then the newest CUDA that the driver fully covers."""
+    driver = release(driver_cuda) if driver_cuda else None
+    builds = []
+    for one in _releases_for(host, python):
+        if host.machine != "x86_64" and not (host.machine == "aarch64" and one.aarch64):
+            continue
+        default = one.default if (host.system, host.machine) == ("Linux", "x86_64") else None
+        fitting = [
+            cuda
+            for cuda, architectures in one.builds.items()
+            if (driver is None or release(cuda)[0] <= driver[0])
+            and all(runs_on(_table().architectures[architectures], capability) for capability in capabilities)
+        ]
+        fitting.sort(key=lambda cuda: (cuda == default, driver is None or release(cuda) <= driver, release(cuda)))
+        builds += [Build(version=one.version, cuda=cuda, is_default=cuda == default) for cuda in reversed(fitting)]
+    return builds
