@@ -1,0 +1,1 @@
+"""Facts and options in, a Plan out. Nothing here runs a command."""

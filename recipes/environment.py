@@ -1,0 +1,166 @@
+"""The recipes that make a training environment, and that swap its torch."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct
+
+from ..checks.findings import REPLACE_TORCH, TRAINING_ENV
+from ..checks.imports import INSTALLABLE, missing_modules
+from ..checks.situation import Situation, release
+from ..checks.stacks import DEFAULT_STACK
+from ..core.errors import UserError
+from ..core.facts import Facts, PipSettings, Python, present
+from ..core.plans import Plan, Step
+from ..core.text import join_words
+from ..core.venvs import python_in
+from .torch_choice import TorchChoice, choose_torch
+
+# The extra makes pip pick a transformers that accepts this torch. protobuf is how it reads SentencePiece models.
+_REQUIREMENTS = {"transformers": ["transformers[torch]"], "sentencepiece": ["sentencepiece", "protobuf"]}
+_PROOFS = {"transformers": "from transformers import Trainer"}
+_TORCH_COMPANIONS = ("torchvision", "torchaudio")
+_BUILT_AGAINST_TORCH = ("apex", "flash-attn", "xformers", "horovod", "transformer-engine")
+_PIP_ENV = {"PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+
+
+class BuildOptions(Struct, kw_only=True, frozen=True):
+    stack: str | None = None
+    new_venv: str | None = None  # a folder to make the environment in; None installs into the examined Python
+    cuda: str | None = None
+
+
+def can_install_into(python: Python) -> bool:
+    """Into an environment, yes; into a Python that others share, only a new venv will do."""
+    return python.kind in ("venv", "conda") and python.writable and not python.externally_managed
+
+
+def plan_training_env(facts: Facts, options: BuildOptions) -> Plan:
+    """Has no steps where nothing is missing. Never touches a torch that is there."""
+    situation, python = _situation(facts, options)
+    stack = situation.stack
+    fresh = options.new_venv is not None
+    prefix = options.new_venv or python.prefix
+    executable = str(python_in(Path(prefix))) if fresh else python.executable
+    wanted = [name for name in (stack.modules if fresh else missing_modules(situation)) if name in INSTALLABLE]
+    notes, steps, choice = [], [], None
+    if fresh:
+        steps.append(_make_venv(python, prefix, executable))
+    elif wanted:
+        steps += _ensure_pip(python)
+    if "torch" in wanted:
+        choice = choose_torch(situation, python.version, options.cuda)
+        notes += choice.notes
+        steps.append(_install_torch(executable, choice, []))
+    elif wanted and python.torch:
+        notes.append(f"Your torch {python.torch.version} stays as it is.")
+    if packages := [name for name in wanted if name != "torch"]:
+        old_torch = not fresh and python.torch is not None and release(python.torch.version) < (2, 3)
+        steps += _install_packages(executable, prefix, packages, ["numpy<2"] if old_torch else [])
+    if wanted:
+        notes += _pip_notes(facts)
+        steps.append(_prove(executable, packages, choice))
+    if left := [name for name in stack.modules if name not in INSTALLABLE and (fresh or name not in python.modules)]:
+        notes.append(f"This does not build {join_words(left)}; the doctor says how.")
+    title = f"{'Make' if fresh else 'Complete'} a training environment in {prefix}"
+    return _plan(TRAINING_ENV, title, situation, executable, prefix, notes, steps)
+
+
+def plan_replace_torch(facts: Facts, options: BuildOptions) -> Plan:
+    if options.new_venv:
+        return plan_training_env(facts, options)
+    situation, python = _situation(facts, options)
+    choice = choose_torch(situation, python.version, options.cuda)
+    companions = [name for name in _TORCH_COMPANIONS if name in python.packages]
+    notes = [*choice.notes, *_pip_notes(facts)]
+    if python.torch:
+        notes.append(f"This replaces torch {python.torch.version}, once the new one has been downloaded.")
+    if stale := [name for name in _BUILT_AGAINST_TORCH if name in python.packages]:
+        notes.append(f"{join_words(stale)} will have to be built again for the new torch.")
+    steps = [
+        *_ensure_pip(python),
+        # Without --force-reinstall, pip takes 2.14.1+cpu for a satisfied `torch==2.14.1`.
+        _install_torch(python.executable, choice, ["--force-reinstall", *companions]),
+        _prove(python.executable, [], choice),
+    ]
+    return _plan(
+        REPLACE_TORCH, f"Replace torch in {python.prefix}", situation, python.executable, python.prefix, notes, steps
+    )
+
+
+def _situation(facts: Facts, options: BuildOptions) -> tuple[Situation, Python]:
+    situation = Situation(facts, options.stack)
+    if not options.stack and situation.stack.name == "torch":
+        situation = Situation(facts, DEFAULT_STACK.name)
+    if situation.python is None:
+        raise UserError(f"{facts.target} is not a working Python 3.8 or later, so nothing can be built with it.")
+    return situation, situation.python
+
+
+def _plan(
+    name: str, title: str, situation: Situation, executable: str, prefix: str, notes: list[str], steps: list[Step]
+) -> Plan:
+    cwd = situation.host.cwd or "."
+    return Plan(
+        kind="build", name=name, title=title, cwd=cwd, notes=notes, steps=steps, python=executable, writes=prefix
+    )
+
+
+def _pip_notes(facts: Facts) -> list[str]:
+    settings = present(facts.pip_settings) or PipSettings()
+    own = [settings.index_url or "", *settings.extra_index_urls, *settings.find_links]
+    if settings.no_index:
+        own = ["no index", *settings.find_links]
+    return [f"pip keeps your own settings: {', '.join(filter(None, own))}."] if any(own) else []
+
+
+def _make_venv(python: Python, folder: str, executable: str) -> Step:
+    if not python.has_ensurepip:
+        package = "python{}.{}-venv".format(*release(python.version))
+        raise UserError(
+            f"{python.executable} cannot make a virtual environment. On Debian or Ubuntu run "
+            f"`sudo apt install {package}`, or choose a conda or pyenv Python."
+        )
+    return Step(
+        name="venv",
+        title=f"Make a virtual environment with Python {python.version}",
+        argv=[python.executable, "-m", "venv", folder],
+    )
+
+
+def _ensure_pip(python: Python) -> list[Step]:
+    if "pip" in python.modules:
+        return []
+    return [Step(name="pip", title="Add pip", argv=[python.executable, "-m", "ensurepip"])]
+
+
+def _install_torch(executable: str, choice: TorchChoice, extra: list[str]) -> Step:
+    first, *others = ([executable, "-m", "pip", "install", *attempt, *extra] for attempt in choice.attempts)
+    return Step(name="torch", title="Install torch", argv=first, fallbacks=others, env=_PIP_ENV)
+
+
+def _install_packages(executable: str, prefix: str, names: list[str], extra: list[str]) -> list[Step]:
+    # Left alone, pip would swap torch for its newest CUDA build to please one of these packages.
+    pin = os.path.join(prefix, "keep-torch.txt")
+    write_pin = "import sys, importlib.metadata as m; open(sys.argv[1], 'w').write('torch==' + m.version('torch'))"
+    requirements = [requirement for name in names for requirement in _REQUIREMENTS.get(name, [name])]
+    return [
+        Step(name="pin", title="Pin torch, so that pip does not swap it", argv=[executable, "-c", write_pin, pin]),
+        Step(
+            name="packages",
+            title=f"Install {join_words(names)}",
+            argv=[executable, "-m", "pip", "install", "-r", pin, *requirements, *extra],
+            env=_PIP_ENV,
+        ),
+    ]
+
+
+def _prove(executable: str, modules: list[str], choice: TorchChoice | None) -> Step:
+    device = "cuda" if choice and choice.uses_gpu_here else "cpu"
+    statements = [
+        "import torch",
+        *(_PROOFS.get(name, f"import {name}") for name in modules),
+        f"x = torch.ones(2, 2, device='{device}')",
+        "print('torch', torch.__version__, 'computes', (x @ x).sum())",
+    ]
+    return Step(name="verify", title="Prove that it works", argv=[executable, "-c", "; ".join(statements)])

@@ -1,0 +1,28 @@
+"""Run one stage in a Python that does not have trainwright installed.
+
+Usage: launch.py STAGE OUTPUT_FOLDER SETTINGS_JSON [--is-done]
+
+Stored plans hold this command line, so it stays as it is.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+
+
+def load_trainwright() -> None:
+    """Load the package by its path. Adding its site-packages to sys.path would let our numpy hide the user's."""
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    root = os.path.dirname(os.path.dirname(here))
+    spec = importlib.util.spec_from_file_location("trainwright", os.path.join(root, "__init__.py"))
+    assert spec is not None
+    sys.modules["trainwright"] = importlib.util.module_from_spec(spec)
+
+
+if __name__ == "__main__":
+    load_trainwright()
+    sys.exit(importlib.import_module("trainwright.recipes.stages.runner").main(sys.argv[1:]))

@@ -1,0 +1,108 @@
+"""Choose the torch build for a machine, and the pip arguments that fetch it within the user's own pip settings."""
+
+from msgspec import Struct
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from ..checks.situation import Situation, release
+from ..checks.torch_builds import Build, cpu_builds, cuda_builds, is_beyond_table
+from ..core.errors import UserError
+from ..core.facts import PipSettings, present
+
+_PYTORCH_INDEX = "https://download.pytorch.org/whl/"
+
+
+class TorchChoice(Struct, kw_only=True, frozen=True):
+    attempts: list[list[str]]  # arguments of `pip install`, each tried if the one before fails
+    notes: list[str]
+    uses_gpu_here: bool = False
+
+
+def choose_torch(situation: Situation, python: str, cuda: str | None = None) -> TorchChoice:
+    """`python` is a version. `cuda` is "cpu", or a CUDA version to assume in place of the driver's."""
+    host = situation.host
+    if host.system == "Darwin":
+        return TorchChoice(attempts=[["torch"]], notes=["macOS has a single torch build."])
+    on_gpu, driver_cuda, reason = _hardware(situation, cuda)
+    capabilities = [gpu.capability for gpu in situation.gpus if gpu.capability] if on_gpu else []
+    uses_gpu_here = on_gpu and bool(situation.gpus)
+    if is_beyond_table(python, capabilities):
+        note = "This Python or GPU is newer than trainwright's table of torch builds, so pip takes the newest torch."
+        return TorchChoice(attempts=[["torch"]], notes=[note], uses_gpu_here=uses_gpu_here)
+    builds = cuda_builds(host, python, driver_cuda, capabilities) if on_gpu else cpu_builds(host, python)
+    if not builds:
+        way_out = "Upgrade the driver, use a newer Python, or pass --cuda cpu." if on_gpu else "Use another Python."
+        system = f"{host.system} {host.machine}" + (f" (glibc {host.glibc})" if host.glibc else "")
+        raise UserError(f"{reason} No torch build that trainwright knows suits Python {python} on {system}. {way_out}")
+    attempts, notes = _attempts(situation, python, builds)
+    return TorchChoice(attempts=attempts, notes=[f"{reason} {notes[0]}", *notes[1:]], uses_gpu_here=uses_gpu_here)
+
+
+def _hardware(situation: Situation, cuda: str | None) -> tuple[bool, str | None, str]:
+    """Whether to take a CUDA build, the CUDA version that bounds it, and why."""
+    if cuda == "cpu":
+        return False, None, "You asked for the CPU."
+    if cuda:
+        return True, cuda, f"You asked for CUDA {cuda}."
+    if situation.driver and situation.gpus:
+        driver = situation.driver
+        return True, driver.cuda, f"The {situation.gpus[0].name} has driver {driver.version}, for CUDA {driver.cuda}."
+    driver_is_sick = situation.facts.driver is not None and situation.facts.driver.status in ("failed", "timed_out")
+    if situation.on_login_node or situation.host.nvidia_cards or driver_is_sick:
+        toolkits = present(situation.facts.toolkits)
+        guess = toolkits.selected.version if toolkits and toolkits.selected else None
+        place = "This looks like a login node" if situation.on_login_node else "The driver does not answer"
+        assumed = f"the toolkit's CUDA {guess}" if guess else "a current driver"
+        return True, guess, f"{place}, so {assumed} is assumed; `trainwright build --cuda` sets another."
+    return False, None, "No NVIDIA GPU was found."
+
+
+def _attempts(situation: Situation, python: str, builds: list[Build]) -> tuple[list[list[str]], list[str]]:
+    settings = present(situation.facts.pip_settings) or PipSettings()
+    if local := _local_wheel(situation, python, settings, builds):
+        return [[f"torch=={local}"]], [f"torch {local} suits that, and is in your pip's find-links folder."]
+    best = builds[0]
+    notes = [f"torch {best.version} for {f'CUDA {best.cuda}' if best.cuda else 'the CPU'} suits that."]
+    plain = _plain_requirement(builds)
+    if best.is_default:
+        return [[plain or f"torch=={best.version}"]], notes
+    labelled = f"torch=={best.version}+{best.label}"
+    from_pytorch = [labelled, "--extra-index-url", _PYTORCH_INDEX + best.label]
+    has_own_index = settings.no_index or settings.index_url is not None
+    attempts = [[labelled] if has_own_index else from_pytorch]
+    if plain:
+        attempts.append([plain])
+        size = "an older release that suits too" if best.cuda else "which also runs on the CPU but takes several GB"
+        notes.append(f"If that build cannot be had, pip takes the index's ordinary torch, {size}.")
+    elif has_own_index and not settings.no_index:
+        attempts.append(from_pytorch)
+        notes.append("If your index lacks that build, PyTorch's own index is added, since no ordinary torch suits.")
+    return attempts, notes
+
+
+def _plain_requirement(builds: list[Build]) -> str | None:
+    """The newest span of releases whose ordinary wheel suits. A span leaves room for the user's constraints."""
+    on_cpu = builds[0].cuda is None
+    minors = [release(build.version)[1] for build in builds if build.is_default or on_cpu]
+    if not minors:
+        return None
+    oldest = minors[0]
+    while oldest - 1 in minors:
+        oldest -= 1
+    return f"torch>=2.{oldest},<2.{minors[0] + 1}"
+
+
+def _local_wheel(situation: Situation, python: str, settings: PipSettings, builds: list[Build]) -> str | None:
+    host = situation.host
+    interpreter = "cp{}{}".format(*release(python))
+    system, machine = ("win", "amd64") if host.system == "Windows" else ("linux", host.machine)
+    suitable = {(release(build.version)[:2], build.label) for build in builds}
+    versions = []
+    for name in settings.torch_wheels:
+        try:
+            _, version, _, tags = parse_wheel_filename(name)
+        except InvalidWheelFilename:
+            continue
+        fits = any(tag.abi == interpreter and system in tag.platform and tag.platform.endswith(machine) for tag in tags)
+        if fits and (version.release[:2], version.local) in suitable:
+            versions.append(version)
+    return str(max(versions)) if versions else None
