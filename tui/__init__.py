@@ -1,0 +1,1 @@
+"""The Textual app and the command line. Nothing here holds a rule."""

@@ -1,0 +1,138 @@
+"""The wizard: five steps under a row of tabs."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from textual import on
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.widgets import ContentSwitcher, Footer, Input, Label, Tab, Tabs
+
+from ..core.runs import Run, run_to_reopen
+from .background import Job
+from .steps.base import Choices, GoTo, Step
+from .steps.diagnose import DiagnoseStep
+from .steps.fix import FixStep
+from .steps.monitor import MonitorStep
+from .steps.pipeline import PipelineStep
+from .steps.python import PythonsFound, PythonStep
+from .widgets.dialogs import Help
+
+STEPS = ("python", "diagnose", "fix", "pipeline", "monitor")
+
+
+class _StepTabs(Tabs, can_focus=False):
+    pass
+
+
+class Wizard(App[None]):
+    TITLE = "trainwright"
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+    # Only what depends on the terminal's size; each widget carries the rest of its own style.
+    CSS = """
+    #top { height: 2; }
+    #top Label { padding: 0 2 0 1; color: $text-primary; text-style: bold; }
+    #top Tabs { width: 1fr; }
+    ContentSwitcher { height: 1fr; }
+    .-wide #report, .-wide RunView .bottom { layout: horizontal; }
+    .-wide #findings { width: 45%; height: 100%; max-height: 100%; }
+    .-wide #details, .-wide RunView .outcome, .-wide LogPane { width: 1fr; height: 100%; }
+    .-narrow.-short MonitorStep RunView.-ended LogPane { display: none; }
+    .-narrow.-short MonitorStep RunView.-ended.-log-only LogPane { display: block; }
+    .-short MonitorStep RunView.-failed #gauges, .-short MonitorStep RunView.-failed #progress { display: none; }
+    .-short MonitorStep RunView.-ended .bottom { height: 9; }
+    .-short MonitorStep RunView.-failed .bottom, .-short MonitorStep RunView.-ended.-log-only .bottom { height: 1fr; }
+    .-narrow.-short MonitorStep RunView.-failed LogPane { display: block; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(str(number), f"go('{step}')", show=False) for number, step in enumerate(STEPS, 1)),
+        Binding("ctrl+n", "move(1)", "Next step", priority=True),
+        Binding("ctrl+p", "move(-1)", show=False, priority=True),
+        Binding("escape", "leave_field", show=False),
+        Binding("f1,question_mark", "help", "Help", key_display="F1"),
+        Binding("q", "quit", "Quit"),
+        Binding("ctrl+c", "quit", show=False, priority=True),
+    ]
+
+    def __init__(self, *, python: str | None = None, step: str | None = None, watch: Run | Path | None = None) -> None:
+        super().__init__()
+        self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]
+        self.VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]
+        self.choices = Choices(python=python, watching=watch)
+        self.step = step or STEPS[0]
+        self._may_reopen = step is None and python is None
+        self._waiting_for_python = False
+
+    def compose(self) -> ComposeResult:
+        with Horizontal(id="top"):
+            yield Label("trainwright")
+            tabs = (Tab(f"{number} {step.capitalize()}", id=f"tab-{step}") for number, step in enumerate(STEPS, 1))
+            yield _StepTabs(*tabs, active=f"tab-{self.step}")
+        with ContentSwitcher(initial=self.step):
+            for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep, MonitorStep):
+                yield kind(self.choices)
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self._enter()
+        if self._may_reopen:
+            Job(self._current(), self._current().show_problem).once(_run_left_open, self._reopen)
+
+    def _reopen(self, found: tuple[Run, bool] | None) -> None:
+        if found is None or self.step != STEPS[0]:
+            return
+        run, is_build = found
+        if is_build:
+            self.query_one(FixStep).attach(run)
+        else:
+            self.choices.watching = run
+        self.action_go("fix" if is_build else "monitor")
+
+    def _current(self) -> Step:
+        return self.query_one(f"#{self.step}", Step)
+
+    def _enter(self) -> None:
+        self._waiting_for_python = self._current().needs_python and self.choices.python is None
+        if not self._waiting_for_python:
+            self._current().enter()
+
+    @on(PythonsFound)
+    def _pythons_found(self) -> None:
+        if self._waiting_for_python:
+            self._enter()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("go", "move", "help") or len(self.screen_stack) == 1
+
+    def action_go(self, step: str) -> None:
+        if step != self.step:
+            self._current().leave()
+            self.step = self.query_one(ContentSwitcher).current = step
+            self.query_one(Tabs).active = f"tab-{step}"
+            self._enter()
+
+    def action_move(self, by: int) -> None:
+        self.action_go(STEPS[max(0, min(len(STEPS) - 1, STEPS.index(self.step) + by))])
+
+    @on(GoTo)
+    def _asked_to_go(self, message: GoTo) -> None:
+        self.action_go(message.step)
+
+    @on(Tabs.TabActivated)
+    def _tab_activated(self, event: Tabs.TabActivated) -> None:
+        # Not the event's own tab, which may be old news by now.
+        self.action_go(event.tabs.active.removeprefix("tab-"))
+
+    def action_leave_field(self) -> None:
+        if isinstance(self.focused, Input):
+            self._current().query("Button").first().focus()
+
+    def action_help(self) -> None:
+        self.push_screen(Help())
+
+
+def _run_left_open() -> tuple[Run, bool] | None:
+    run = run_to_reopen()
+    return (run, run.plan().kind == "build") if run else None

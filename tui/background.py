@@ -1,0 +1,65 @@
+"""Blocking work, kept off the screen's thread."""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
+
+from textual.widget import Widget
+
+from ..core.errors import UserError, describe_os_error
+
+Result = TypeVar("Result")
+
+
+class Job:
+    """One piece of work at a time; starting another abandons the last. Callbacks run on the screen's thread.
+
+    Daemon threads rather than Textual's workers, which a hung driver or file system would keep from quitting.
+    """
+
+    def __init__(self, owner: Widget, on_error: Callable[[str], object]) -> None:
+        self._owner = owner
+        self._on_error = on_error
+        self._abandoned = threading.Event()
+
+    def once(self, work: Callable[[], Result], on_result: Callable[[Result], object]) -> None:
+        self.stream(lambda: [work()], on_result)
+
+    def repeat(self, work: Callable[[], Result], on_result: Callable[[Result], object], pause: float) -> None:
+        self.stream(lambda: iter(work, None), on_result, pause)
+
+    def stream(
+        self, work: Callable[[], Iterable[Result]], on_result: Callable[[Result], object], pause: float = 0
+    ) -> None:
+        self.abandon()
+        self._abandoned = abandoned = threading.Event()
+
+        def deliver(callback: Callable[[], object]) -> bool:
+            def unless_abandoned() -> None:
+                if not abandoned.is_set() and self._owner.app.is_running:
+                    callback()
+
+            try:
+                return self._owner.call_later(unless_abandoned)
+            except RuntimeError:  # the app has closed
+                return False
+
+        def run() -> None:
+            try:
+                for result in work():
+                    if not deliver(partial(on_result, result)) or abandoned.wait(pause):
+                        return
+            except Exception as error:  # the app outlives whatever goes wrong in one job
+                deliver(partial(self._on_error, _describe(error)))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    return describe_os_error(error) if isinstance(error, OSError) else f"Unexpected {type(error).__name__}: {error}"

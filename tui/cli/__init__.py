@@ -1,0 +1,74 @@
+"""The command line. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import os
+import sys
+
+import click
+
+from ... import __version__
+from ...core.errors import UserError, describe_os_error
+from . import building, diagnosing, running
+from .output import INTERRUPTED, WRONG_USE, at_terminal, json_option, print_json, tell
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="trainwright")
+@click.option("--python", metavar="EXE", help="The interpreter to examine.")
+@json_option
+@click.pass_context
+def trainwright(context: click.Context, python: str | None, as_json: bool) -> int:
+    """Diagnose a machine, set it up, train a language model and watch it learn.
+
+    With no command, this opens the wizard; without a terminal, it prints the doctor's report.
+    """
+    if context.invoked_subcommand:
+        given = {name: value for name, value in (("python", python), ("as_json", as_json)) if value}
+        context.default_map = {context.invoked_subcommand: given}
+        return 0
+    if as_json or not at_terminal():
+        return int(context.invoke(diagnosing.doctor, python=python, as_json=as_json))
+    return running.open_wizard(python=python)
+
+
+@trainwright.command()
+@click.option("--python", metavar="EXE", help="The interpreter to examine.")
+@click.option("--step", type=click.Choice(["python", "diagnose", "fix", "pipeline", "monitor"]), help="Start here.")
+@json_option
+@click.pass_context
+def wizard(context: click.Context, python: str | None, step: str | None, as_json: bool) -> int:
+    """Open the wizard, at any of its steps.
+
+    Example: trainwright wizard --step pipeline --python .venv
+    """
+    if as_json or not at_terminal():
+        return int(context.invoke(diagnosing.doctor, python=python, as_json=as_json))
+    return running.open_wizard(python=python, step=step)
+
+
+for _command in (*diagnosing.COMMANDS, *building.COMMANDS, *running.COMMANDS):
+    trainwright.add_command(_command)
+
+
+def run_command_line(arguments: list[str]) -> int:
+    """Returns the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="replace")  # a console that lacks a character must not end the program
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    try:
+        return int(trainwright.main(arguments, "trainwright", standalone_mode=False, obj=arguments[len(own) + 1 :]))
+    except (click.Abort, KeyboardInterrupt):
+        message, code = "Interrupted.", INTERRUPTED
+    except click.ClickException as error:
+        message, code = f"{error.format_message()} See --help.", WRONG_USE
+    except UserError as error:
+        message, code = str(error), WRONG_USE
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        message, code = f"{describe_os_error(error)}.", WRONG_USE
+    tell(f"trainwright: {message}")
+    if "--json" in own:
+        print_json({"error": message})
+    return code

@@ -1,0 +1,94 @@
+"""Follow a run on the command line, and report how it stands."""
+
+import time
+from typing import Any
+
+from ...core.control import stop_run
+from ...core.plans import Plan, as_script
+from ...core.runs import Run, Status
+from ...core.shell import quote
+from ...core.watching import Watcher, read_result
+from ..render import duration, marked, plain, program
+from ..reports import run_findings
+from .output import FINE, FOUND_ERROR, INTERRUPTED, console, print_findings, print_json, tell
+
+_POLL_SECONDS = 0.25
+
+
+def follow(run: Run, as_json: bool) -> int:
+    """Pass the run's output on to stderr until it ends. Ctrl-C stops it; a closed terminal does not."""
+    try:
+        tell(f"Run {run.id}")
+        watcher = Watcher(run)
+        while True:
+            snapshot = watcher.poll()
+            for line in snapshot.new_lines:
+                tell(line)
+            if snapshot.status and not snapshot.status.is_live:
+                tell(snapshot.unfinished_line)
+                break
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        tell("\nInterrupted. Stopping the run; training saves a checkpoint first.")
+        report_status(run, stop_run(run), as_json)
+        return INTERRUPTED
+    report_status(run, snapshot.status, as_json)
+    return FINE if snapshot.status.state == "succeeded" else FOUND_ERROR
+
+
+def status_fields(run: Run, status: Status) -> dict[str, Any]:
+    stages = [
+        {
+            "name": one.name,
+            "state": one.state,
+            "pid": one.pid,
+            "exit_code": one.exit_code,
+            "log": str(run.log(one.name)),
+        }
+        for one in status.stages
+    ]
+    return {
+        "run": run.id,
+        "state": status.state,
+        "folder": str(run.folder),
+        "python": run.plan().python,
+        "findings": run_findings(run, status),
+        "stages": stages,
+    }
+
+
+def exit_code(status: Status) -> int:
+    return FOUND_ERROR if status.state in ("failed", "lost") else FINE
+
+
+def report_status(run: Run, status: Status, as_json: bool) -> int:
+    if not status.is_live:
+        run.mark_seen()
+    if as_json:
+        print_json(status_fields(run, status))
+        return exit_code(status)
+    out, plan = console(), run.plan()
+    out.print(marked(status.state, f"{run.id} {status.state}", "bold"))
+    for stage in status.stages:
+        took = duration((stage.ended or time.time()) - stage.started) if stage.started and stage.state != "lost" else ""
+        out.print(" ", marked(stage.state, f"{stage.name:10} {stage.state:10} {took}".rstrip()))
+    if findings := run_findings(run, status):
+        out.print()
+        print_findings(findings)
+    if status.is_live:
+        out.print(plain(f"Watch it with: {program()} watch {run.id}"))
+    elif status.state == "stopped":
+        out.print(plain(f"Go on with: {program()} resume {run.id}"))
+    elif status.state == "succeeded" and plan.kind == "build":
+        out.print(plain(f"Use it with: --python {quote(plan.python or '')}"))
+    elif status.state == "succeeded" and plan.writes:
+        out.print(plain(f"The model wrote:\n{read_result(plan)}\nThe outputs are in {plan.writes}"))
+    return exit_code(status)
+
+
+def print_plan(plan: Plan, as_json: bool) -> int:
+    if as_json:
+        print_json({"plan": plan, "script": as_script(plan)})
+    else:
+        print(as_script(plan), end="")
+    return FINE

@@ -1,0 +1,72 @@
+"""Exit codes, JSON and plain output. With --json, stdout carries one object and all else goes to stderr."""
+
+import json
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from ...checks.findings import Finding
+from ...core.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+SCHEMA = 1
+FINE, FOUND_ERROR, WRONG_USE, INTERRUPTED = 0, 1, 2, 130
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+python_option = click.option(
+    "--python", metavar="EXE", help="An interpreter or an environment's folder. Default: your shell's `python`."
+)
+
+
+def at_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(_spell_non_finite({"schema": SCHEMA, **msgspec.to_builtins(fields)}), indent=2))
+
+
+def _spell_non_finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    return [_spell_non_finite(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    # The terminal wraps long lines, so that a command can be copied whole.
+    return Console(stderr=stderr, soft_wrap=True, highlight=False, markup=False, emoji=False)
+
+
+def print_findings(findings: list[Finding]) -> None:
+    from rich.text import Text
+
+    from ..render import command_text, evidence_text, marked, plain
+
+    out = console()
+    for finding in findings:
+        is_problem = finding.severity in ("error", "warning")
+        out.print(marked(finding.severity, finding.title, "bold" if is_problem else ""))
+        if finding.severity == "ok":
+            continue
+        if finding.cause:
+            out.print(plain(f"  {finding.cause}"))
+        for evidence in finding.evidence:
+            out.print(Text("\n    ").join(Text.assemble("    ", evidence_text(evidence)).split("\n")))
+        for fix in finding.fixes:
+            out.print(Text.assemble(("  Fix: ", "bold"), plain(fix.summary)))
+            for command in fix.commands:
+                out.print(Text.assemble("    ", command_text(command)))
+        out.print()

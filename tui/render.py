@@ -1,0 +1,154 @@
+"""How findings, plans and progress look, on a screen and on the command line alike.
+
+Everything here builds Text objects, so that outside text is never read as markup.
+"""
+
+import math
+import os
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ..checks.findings import Evidence, Finding
+from ..core.facts import Gpu
+from ..core.plans import Plan, step_commands
+from ..core.progress import Progress
+from ..core.runs import Run, Status
+from ..core.shell import Shell, quote
+from ..core.text import printable
+
+# A mark differs by shape as well as by colour.
+MARKS = {
+    "error": ("✖", "red"),
+    "warning": ("▲", "yellow"),
+    "info": ("•", "cyan"),
+    "ok": ("✔", "green"),
+    "queued": ("○", "dim"),
+    "running": ("▶", "yellow"),
+    "succeeded": ("✔", "green"),
+    "skipped": ("✔", "dim"),
+    "failed": ("✖", "red"),
+    "stopped": ("■", "yellow"),
+    "cancelled": ("-", "dim"),
+    "lost": ("?", "red"),
+}
+_LONGEST_EVIDENCE = 600
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def marked(kind: str, text: str, style: str = "") -> Text:
+    mark, colour = MARKS[kind]
+    return Text.assemble((f"{mark} ", colour), plain(text, style))
+
+
+def short_path(path: str | Path) -> str:
+    home = str(Path.home())
+    return "~" + str(path)[len(home) :] if str(path).startswith(home + os.sep) else str(path)
+
+
+def program() -> str:
+    """How the user can start us: install.sh's folder is not always on PATH."""
+    launcher = os.environ.get("TRAINWRIGHT_LAUNCHER")
+    return quote(launcher) if launcher and not shutil.which("trainwright") else "trainwright"
+
+
+def runnable(command: str) -> str:
+    name, space, rest = command.partition(" ")
+    return program() + space + rest if name == "trainwright" else command
+
+
+def evidence_text(evidence: Evidence) -> Text:
+    place = f"{short_path(evidence.source)}:{evidence.line}" if evidence.line else short_path(evidence.source)
+    text = evidence.text if len(evidence.text) <= _LONGEST_EVIDENCE else evidence.text[:_LONGEST_EVIDENCE] + "…"
+    return Text.assemble(plain(f"{place}: ", "dim"), plain(text))
+
+
+def command_text(command: str) -> Text:
+    return plain(runnable(command), "bold cyan")
+
+
+def finding_details(finding: Finding) -> RenderableType:
+    """Cause, fixes and evidence, in the order in which they matter on a small screen."""
+    table = Table.grid(padding=(0, 1), expand=True)
+    table.add_column(style="dim", width=5)
+    table.add_column(ratio=1, overflow="fold")
+    if finding.cause:
+        table.add_row("Cause" if finding.severity in ("error", "warning") else "Note", plain(finding.cause))
+    for fix in finding.fixes:
+        table.add_row("Fix", Text("\n").join([plain(fix.summary), *map(command_text, fix.commands)]))
+    if finding.evidence:
+        table.add_row("Seen", Text("\n").join(map(evidence_text, finding.evidence)))
+    return table
+
+
+def whole_finding(finding: Finding) -> RenderableType:
+    return Group(marked(finding.severity, finding.title, "bold"), finding_details(finding))
+
+
+def findings_summary(findings: list[Finding]) -> str:
+    """Such as "1 error, 2 warnings". Empty where there are neither."""
+    counts = Counter(finding.severity for finding in findings)
+    parts = [f"{counts[name]} {name}{'s' * (counts[name] > 1)}" for name in ("error", "warning") if counts[name]]
+    return ", ".join(parts)
+
+
+def plan_details(plan: Plan, shell: Shell) -> RenderableType:
+    parts: list[RenderableType] = [plain(plan.title, "bold"), *map(plain, plan.notes)]
+    for number, step in enumerate(plan.steps, 1):
+        parts.append(plain(f"{number}. {step.title}", "bold"))
+        for index, command in enumerate(step_commands(step, shell)):
+            line = Text.assemble(("if that fails: " if index else "", "dim"), plain(command, "cyan"), overflow="fold")
+            parts.append(Padding(line, (0, 0, 0, 3)))
+    return Group(*parts)
+
+
+def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return "?"
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def progress_text(progress: Progress) -> Text:
+    total = f"/{progress.total_steps:,}" if progress.total_steps else ""
+    finished = progress.step is not None and progress.step == progress.total_steps
+    figures = {
+        "step": progress.step is not None and f"{progress.step:,}{total}",
+        "loss": progress.loss is not None and f"{progress.loss:.3f}",
+        "tokens/s": progress.tokens_per_second is not None and f"{progress.tokens_per_second:,.0f}",
+        "ETA": progress.eta_seconds is not None and not finished and duration(progress.eta_seconds),
+    }
+    return Text("  ").join(
+        Text.assemble((f"{name} ", "dim"), (value, "bold")) for name, value in figures.items() if value
+    )
+
+
+def memory_figures(used: int | None, total: int | None) -> str:
+    return f"{used / 2**30:.1f}/{total / 2**30:.1f} GiB" if used is not None and total else "memory not reported"
+
+
+def gpu_line(gpu: Gpu) -> Text:
+    state = gpu.error or memory_figures(gpu.memory_used_bytes, gpu.memory_total_bytes)
+    return plain(f"GPU {gpu.index} {gpu.name or ''}: {state}")
+
+
+def run_line(run: Run, status: Status) -> Text:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.started))
+    return marked(status.state, f"{status.state:10} {when}  {run.id}")
+
+
+def bar(fraction: float, width: int, colour: str) -> Text:
+    filled = round(max(0.0, min(1.0, fraction)) * width)
+    return Text.assemble(("█" * filled, colour), ("░" * (width - filled), "dim"))

@@ -1,0 +1,63 @@
+"""What the steps share: the user's choices, and the way from one step to another."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from textual.containers import Vertical
+from textual.message import Message
+from textual.widgets import Static
+
+from ...checks.stacks import DEFAULT_STACK
+from ...core.runs import Run
+from ..render import marked
+
+
+@dataclass
+class Choices:
+    python: str | None = None  # None until the Pythons have been found
+    new_venv: Path | None = None  # to be made from `python`
+    stack: str = DEFAULT_STACK.name
+    recipe: str | None = None  # the fix that was asked for
+    watching: Run | Path | None = None
+    builds_done: int = 0  # each one makes an earlier diagnosis stale
+    missing: dict[str, list[str]] = field(default_factory=dict)  # by Python, as last diagnosed
+
+
+class GoTo(Message):
+    def __init__(self, step: str) -> None:
+        super().__init__()
+        self.step = step
+
+
+class Step(Vertical):
+    DEFAULT_CSS = """
+    Step { padding: 0 1; }
+    Step .heading { text-style: bold; }
+    Step .hint { color: $text-muted; }
+    Step .problem { display: none; max-height: 6; }
+    Step .buttons { height: 1; }
+    Step .buttons Button { margin-right: 2; padding: 0 1; min-width: 0; }
+    Step .field { height: 1; margin-top: 1; }
+    Step .field > Label { width: 13; }
+    Step .field > Input, Step .field > Select, Step .field > Static.value { width: 1fr; max-width: 100; }
+    Step .field > Input, Step .field SelectCurrent { background: $boost; }
+    """
+    needs_python = True
+
+    def __init__(self, choices: Choices, *, id: str) -> None:
+        super().__init__(id=id)
+        self.choices = choices
+
+    def enter(self) -> None:
+        """The step has come into view."""
+
+    def leave(self) -> None:
+        """Another step has."""
+
+    def go_to(self, step: str) -> None:
+        self.post_message(GoTo(step))
+
+    def show_problem(self, message: str = "") -> None:
+        problem = self.query_one(".problem", Static)
+        problem.update(marked("error", message))
+        problem.display = bool(message)

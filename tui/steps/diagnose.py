@@ -1,0 +1,160 @@
+"""Step 2: findings, as the probes finish."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container, Horizontal, VerticalScroll
+from textual.widgets import Button, OptionList, Static
+
+from ...checks.doctor import diagnose, diagnose_before_new_venv
+from ...checks.findings import Finding, first_recipe
+from ...checks.imports import missing_modules
+from ...checks.situation import Situation
+from ...core.facts import Facts
+from ...core.gather import stream_facts
+from ...core.pythons import find_python
+from ..background import Job
+from ..render import findings_summary, marked, plain, runnable, short_path, whole_finding
+from ..widgets.choice_list import ChoiceList
+from .base import Choices, Step
+
+
+class DiagnoseStep(Step):
+    DEFAULT_CSS = """
+    DiagnoseStep #verdict, DiagnoseStep #examined { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    DiagnoseStep #report { height: 1fr; }
+    DiagnoseStep ChoiceList { height: auto; max-height: 45%; min-height: 3; }
+    DiagnoseStep #details { height: 1fr; padding: 0 1; border: round $border-blurred; scrollbar-size-vertical: 1; }
+    DiagnoseStep #details:focus { border: round $primary; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("f", "fix", "Fix"),
+        Binding("c", "copy", "Copy command"),
+        Binding("r", "examine", "Examine again"),
+    ]
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(choices, id="diagnose")
+        self.findings: list[Finding] = []
+        self.is_complete = False
+        self._examined: tuple[object, ...] = ()
+        self._job = Job(self, self._failed)
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="verdict", classes="heading")
+        yield Static(id="examined", classes="hint")
+        yield Static(classes="problem")
+        with Container(id="report"):
+            yield ChoiceList(id="findings")
+            with VerticalScroll(id="details"):
+                yield Static(id="finding")
+        with Horizontal(classes="buttons"):
+            yield Button("Fix it", compact=True, id="fix-it")
+            yield Button("Go on to training", compact=True, id="to-pipeline")
+            yield Button("Copy command", compact=True, id="copy")
+
+    def enter(self) -> None:
+        if self._subject() != self._examined:
+            self.action_examine()
+        self.query_one(ChoiceList).focus()
+
+    def _subject(self) -> tuple[object, ...]:
+        return self.choices.python, self.choices.new_venv, self.choices.stack, self.choices.builds_done
+
+    def action_examine(self) -> None:
+        self._examined = self._subject()
+        python, new_venv, stack = self.choices.python, self.choices.new_venv, self.choices.stack
+
+        def examine() -> Iterator[tuple[Facts, list[Finding]]]:
+            for facts in stream_facts(find_python(python), quick=new_venv is not None):
+                yield (
+                    facts,
+                    diagnose_before_new_venv(facts, stack, str(new_venv)) if new_venv else diagnose(facts, stack),
+                )
+
+        self.show_problem()
+        self.is_complete = False
+        self._list([])
+        self.query_one("#verdict", Static).update("Examining…")
+        subject = (
+            f"This machine, for a new environment in {short_path(new_venv)}" if new_venv else short_path(python or "")
+        )
+        self.query_one("#examined", Static).update(plain(subject))
+        self._job.stream(examine, self._show)
+
+    def _failed(self, message: str) -> None:
+        self._examined = ()
+        self.query_one("#verdict", Static).update("Nothing was examined. Press 1 to choose another Python.")
+        self.show_problem(message)
+
+    def _show(self, result: tuple[Facts, list[Finding]]) -> None:
+        facts, findings = result
+        self.is_complete = not facts.pending
+        self._list(findings)
+        if facts.pending:
+            verdict = f"Examining… waiting for {', '.join(name.replace('_', ' ') for name in facts.pending)}"
+        else:
+            self.choices.missing[facts.target] = missing_modules(Situation(facts, "transformers"))
+            next_step = "shows the fix" if first_recipe(findings) else "goes on to training"
+            verdict = f"{findings_summary(findings) or 'No problems found'}. Enter {next_step}."
+        self.query_one("#verdict", Static).update(plain(verdict))
+
+    def _list(self, findings: list[Finding]) -> None:
+        rows = self.query_one(ChoiceList)
+        # The mark stays on top, unless the user has moved it to read something.
+        reading = self._marked() if rows.highlighted else None
+        self.findings = findings
+        rows.set_options([marked(finding.severity, finding.title) for finding in findings])
+        if findings:
+            rows.highlighted = next((i for i, one in enumerate(findings) if reading and one.id == reading.id), 0)
+        self._show_details()
+
+    def _marked(self) -> Finding | None:
+        index = self.query_one(ChoiceList).highlighted
+        return self.findings[index] if index is not None and index < len(self.findings) else None
+
+    @on(OptionList.OptionHighlighted)
+    def _show_details(self) -> None:
+        finding = self._marked()
+        self.query_one("#finding", Static).update(whole_finding(finding) if finding else "")
+        must_fix = first_recipe(self.findings) is not None
+        fix, go_on = self.query_one("#fix-it", Button), self.query_one("#to-pipeline", Button)
+        fix.display = self._recipe() is not None
+        fix.variant, go_on.variant = ("primary", "default") if must_fix else ("default", "primary")
+        self.query_one("#copy").display = bool(self._commands())
+        self.refresh_bindings()
+
+    def _recipe(self) -> str | None:
+        finding = self._marked()
+        return (finding.recipe if finding else None) or first_recipe(self.findings)
+
+    def _commands(self) -> list[str]:
+        finding = self._marked()
+        return next((fix.commands for fix in finding.fixes if fix.commands), []) if finding else []
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return bool({"fix": self._recipe, "copy": self._commands}.get(action, lambda: True)())
+
+    @on(OptionList.OptionSelected)
+    def _next(self) -> None:
+        if first_recipe(self.findings):
+            self.action_fix()
+        elif self.is_complete:
+            self.go_to("pipeline")
+
+    @on(Button.Pressed, "#to-pipeline")
+    def _to_pipeline(self) -> None:
+        self.go_to("pipeline")
+
+    @on(Button.Pressed, "#fix-it")
+    def action_fix(self) -> None:
+        self.choices.recipe = self._recipe()
+        self.go_to("fix")
+
+    @on(Button.Pressed, "#copy")
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard("\n".join(map(runnable, self._commands())))
+        self.notify("Copied, if your terminal allows it. If not, hold Shift and select the command.")

@@ -1,0 +1,148 @@
+"""Step 3: show a recipe's plan, ask, run it, and diagnose again."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Button, Static
+
+from ...checks.findings import TRAINING_ENV
+from ...core.control import start_run
+from ...core.host import users_shell
+from ...core.plans import Plan
+from ...core.runs import Run
+from ...core.watching import Snapshot
+from ..background import Job
+from ..planning import plan_build
+from ..render import plain, plan_details, short_path
+from ..widgets.log_pane import LogPane
+from ..widgets.run_view import RunView
+from .base import Choices, Step
+
+
+class FixStep(Step):
+    DEFAULT_CSS = """
+    FixStep #plan-box { height: 1fr; padding: 0 1; border: round $border-blurred; scrollbar-size-vertical: 1; }
+    FixStep #plan-box:focus { border: round $primary; }
+    FixStep RunView { height: 1fr; display: none; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,pagedown", "scroll_plan(1)", "Read on", key_display="↓"),
+        Binding("up,pageup", "scroll_plan(-1)", show=False),
+    ]
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(choices, id="fix")
+        self.plan: Plan | None = None
+        self._job = Job(self, self._failed)
+        self._view = RunView(on_snapshot=self._progressed, on_error=self.show_problem)
+        self._building = False
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="fix-heading", classes="heading")
+        yield Static(classes="problem")
+        with VerticalScroll(id="plan-box"):
+            yield Static(id="plan")
+        yield self._view
+        with Horizontal(classes="buttons"):
+            yield Button("Run this plan", variant="primary", compact=True, id="run-plan")
+            yield Button("Plan again", variant="primary", compact=True, id="replan")
+            yield Button("Stop", compact=True, id="stop-build")
+            yield Button("Go on to training", compact=True, id="skip-fix")
+
+    def enter(self) -> None:
+        if self._building:
+            self._view.query_one(LogPane).focus()
+        else:
+            self._make_plan()
+
+    def attach(self, run: Run) -> None:
+        """Follow a build, whether it was started here or before the wizard was last closed."""
+        self._building = True
+        self._arrange("Building. You can quit, and it goes on.", "stop-build", building=True)
+        self._view.follow(run)
+
+    def _arrange(self, heading: str, *buttons: str, building: bool = False) -> None:
+        self.query_one("#fix-heading", Static).update(heading)
+        self.query_one("#plan-box").display, self._view.display = not building, building
+        for button in self.query(Button):
+            button.display = button.id in buttons
+        self.refresh_bindings()
+        if self.display:
+            # Never on Stop, where one Enter too many would land.
+            first = next((name for name in buttons if name != "stop-build"), None)
+            (self.query_one(f"#{first}") if first else self.query_one(LogPane if building else "#plan-box")).focus()
+
+    @on(Button.Pressed, "#replan")
+    def _make_plan(self) -> None:
+        choices = self.choices
+        recipe, python, stack, venv = choices.recipe or TRAINING_ENV, choices.python, choices.stack, choices.new_venv
+        self.plan = None
+        self.show_problem()
+        self._view.follow(None)
+        self.query_one("#plan", Static).update("")
+        self._arrange("Planning…")
+        self._job.once(lambda: plan_build(recipe, python, stack=stack, venv=venv), self._show_plan)
+
+    def _failed(self, message: str) -> None:
+        self._building = False
+        self._arrange("Nothing was changed.", "replan", "skip-fix")
+        self.show_problem(message)
+
+    def _show_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        if plan.steps:
+            self.query_one("#plan", Static).update(plan_details(plan, users_shell()))
+            self._arrange("This is the plan. Enter runs it.", "run-plan", "skip-fix")
+            return
+        self._adopt(plan)
+        lines = [f"{short_path(plan.writes or '')} has all that this recipe installs.", *plan.notes]
+        self.query_one("#plan", Static).update(plain("\n".join(lines)))
+        self._arrange("Nothing to do.", "skip-fix")
+
+    @on(Button.Pressed, "#run-plan")
+    def _run_plan(self) -> None:
+        if (plan := self.plan) and not self._building:
+            self._building = True
+            self._job.once(lambda: start_run(plan), self.attach)
+
+    def _progressed(self, snapshot: Snapshot) -> None:
+        if not (self._building and snapshot.status and snapshot.plan) or snapshot.status.is_live:
+            return
+        self._building = False
+        self.choices.builds_done += 1
+        if isinstance(self._view.target, Run):
+            self._view.target.mark_seen()
+        if snapshot.status.state != "succeeded":
+            if snapshot.status.stages[0].name == "venv":
+                self.choices.new_venv = Path(snapshot.plan.writes or "")
+            self._arrange(
+                "The build did not finish. A new plan keeps what is done.", "replan", "skip-fix", building=True
+            )
+            return
+        self._adopt(snapshot.plan)
+        self.notify("The environment is ready.", timeout=3)
+        if self.display:
+            self.go_to("diagnose")
+
+    def _adopt(self, plan: Plan) -> None:
+        choices = self.choices
+        choices.python, choices.new_venv, choices.recipe = plan.python, None, None
+        choices.missing.pop(plan.python or "", None)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "scroll_plan" or not self._view.display
+
+    def action_scroll_plan(self, direction: int) -> None:
+        self.query_one("#plan-box").scroll_relative(y=3 * direction, animate=False)
+
+    @on(Button.Pressed, "#stop-build")
+    def _stop(self) -> None:
+        self._view.ask_to_stop()
+
+    @on(Button.Pressed, "#skip-fix")
+    def _skip(self) -> None:
+        self.go_to("pipeline")

@@ -1,0 +1,162 @@
+"""Step 1: which Python, and what to train with."""
+
+import os
+from pathlib import Path
+
+from rich.text import Text
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.message import Message
+from textual.widgets import Button, Input, Label, OptionList, Select, Static
+
+from ...checks.stacks import STACKS
+from ...core.errors import UserError
+from ...core.pythons import FoundPython, base_for_new_venv, discover_pythons, find_python
+from ...core.storage import absolute, require_writable, unused_path
+from ...core.venvs import default_venv, holds_venv
+from ..background import Job
+from ..render import plain, short_path
+from ..widgets.choice_list import ChoiceList
+from ..widgets.path_input import PathInput
+from .base import Choices, Step
+
+_NEW = 0  # the first row; the last is "another path"
+
+
+class PythonsFound(Message):
+    pass
+
+
+class PythonStep(Step):
+    DEFAULT_CSS = """
+    PythonStep ChoiceList { height: 1fr; max-height: 24; }
+    PythonStep .buttons { margin-top: 1; }
+    PythonStep #python-path-row { margin-top: 0; }
+    """
+    needs_python = False
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(choices, id="python")
+        self._found: list[FoundPython] = []
+        self._base = ""
+        self._free_folder = default_venv()
+        self._listed_after_builds: int | None = None
+        self._search = Job(self, self.show_problem)
+        self._check = Job(self, self.show_problem)
+
+    def compose(self) -> ComposeResult:
+        yield Static("Which Python will you train with?", classes="heading")
+        yield Static("Enter takes the marked one. Nothing is changed until you agree to a plan.", classes="hint")
+        yield ChoiceList(id="pythons")
+        with Horizontal(classes="field", id="python-path-row"):
+            yield Label("Interpreter", id="python-path-label")
+            yield PathInput(id="python-path", placeholder="an interpreter, or an environment's folder")
+        with Horizontal(classes="field"):
+            yield Label("Train with")
+            stacks = [(stack.title, stack.name) for stack in STACKS.values()]
+            yield Select(stacks, value=self.choices.stack, allow_blank=False, compact=True, id="stack")
+        yield Static(classes="problem")
+        with Horizontal(classes="buttons"):
+            yield Button("Diagnose it", variant="primary", compact=True, id="to-diagnose")
+
+    def on_mount(self) -> None:
+        self._look_for_pythons()
+
+    def enter(self) -> None:
+        self._look_for_pythons()
+        self.query_one(ChoiceList).focus()
+        if self._base:
+            self._mark_choice()
+
+    def leave(self) -> None:
+        """An expert who jumps ahead takes the marked row along."""
+        if self._base and (path := self.query_one(PathInput).path):
+            self._choose(absolute(path) if self._wants_new() else path)
+
+    def _look_for_pythons(self) -> None:
+        if self._listed_after_builds != self.choices.builds_done:
+            self._listed_after_builds = self.choices.builds_done
+            self._search.once(lambda: (discover_pythons(), unused_path(default_venv())), self._list)
+
+    def _list(self, result: tuple[list[FoundPython], Path]) -> None:
+        self._found, self._free_folder = result
+        self._base = base_for_new_venv(self._found)
+        rows = [Text("A new environment, with the torch that suits this machine"), *map(_row, self._found)]
+        self.query_one(ChoiceList).set_options([*rows, Text("Another path…")])
+        if self.choices.python is None:
+            ready = next((python.executable for python in self._found if python.torch), None)
+            self._choose(ready or self._free_folder)
+        self._mark_choice()
+        self.post_message(PythonsFound())
+
+    def _mark_choice(self) -> None:
+        choices, known = self.choices, [python.executable for python in self._found]
+        rows = self.query_one(ChoiceList)
+        with self.prevent(OptionList.OptionHighlighted):
+            listed = known.index(choices.python) if choices.python in known else len(known)
+            rows.highlighted = _NEW if choices.new_venv else listed + 1
+        self._show_path(choices.new_venv or choices.python or "")
+
+    @on(OptionList.OptionHighlighted)
+    def _row_marked(self, event: OptionList.OptionHighlighted) -> None:
+        paths: list[str | Path] = [self._free_folder, *(python.executable for python in self._found), ""]
+        self._show_path(paths[event.option_index])
+
+    def _show_path(self, path: str | Path) -> None:
+        self.query_one(PathInput).value = short_path(path)
+        self.query_one("#python-path-label", Label).update("Make it in" if self._wants_new() else "Interpreter")
+        self.show_problem()
+
+    def _wants_new(self) -> bool:
+        return self.query_one(ChoiceList).highlighted == _NEW
+
+    @on(Select.Changed)
+    def _stack_chosen(self, event: Select.Changed) -> None:
+        self.choices.stack = str(event.value)
+
+    @on(OptionList.OptionSelected)
+    @on(Input.Submitted)
+    @on(Button.Pressed)
+    def _confirm(self) -> None:
+        field, wants_new = self.query_one(PathInput), self._wants_new()
+        if path := field.path:
+            self._check.once(lambda: _resolve(path, wants_new), self._proceed)
+        else:
+            field.focus()
+
+    def _proceed(self, choice: str | Path) -> None:
+        self._choose(choice)
+        self._mark_choice()
+        self.go_to("diagnose")
+
+    def _choose(self, choice: str | Path) -> None:
+        """A Path is the folder for a new environment; a str is an interpreter."""
+        if isinstance(choice, Path):
+            self.choices.python, self.choices.new_venv = self._base, choice
+        else:
+            self.choices.python, self.choices.new_venv = os.path.expanduser(choice), None
+
+
+def _resolve(path: str, wants_new: bool) -> str | Path:
+    folder = absolute(path)
+    if not wants_new or folder.is_file() or (folder / "conda-meta").is_dir() or holds_venv(folder):
+        return find_python(path)
+    if folder.name.startswith("python") and folder.parent.name in ("bin", "Scripts"):
+        raise UserError(f"There is no Python interpreter at {path}.")
+    require_writable(folder, "the environment")
+    return folder
+
+
+def _row(python: FoundPython) -> Text:
+    torch = f"torch {python.torch}" if python.torch else ""
+    folder = Path(python.executable).parent
+    place = (
+        python.executable if python.kind == "system" else folder.parent if folder.name in ("bin", "Scripts") else folder
+    )
+    return Text.assemble(
+        plain(f"{python.kind:7}{python.version or '':9}"),
+        plain(short_path(place)),
+        plain(f"  {torch}" if torch else "", "bold"),
+        ("  (your shell's)" if python.is_shell_default else "", "italic"),
+    )
