@@ -142,7 +142,7 @@ def _install_torch(executable: str, choice: TorchChoice, extra: list[str]) -> St
 def _install_packages(executable: str, prefix: str, names: list[str], extra: list[str]) -> list[Step]:
     # Left alone, pip would swap torch for its newest CUDA build to please one of these packages.
     pin = os.path.join(prefix, "keep-torch.txt")
-    write_pin = "import sys, importlib.metadata as m; open(sys.argv[1], 'w').write('torch==' + m.version('torch'))"
+    write_pin = 'import sys, importlib.metadata as m; open(sys.argv[1], "w").write("torch==" + m.version("torch"))'
     requirements = [requirement for name in names for requirement in _REQUIREMENTS.get(name, [name])]
     return [
         Step(name="pin", title="Pin torch, so that pip does not swap it", argv=[executable, "-c", write_pin, pin]),
@@ -160,7 +160,7 @@ def _prove(executable: str, modules: list[str], choice: TorchChoice | None) -> S
     statements = [
         "import torch",
         *(_PROOFS.get(name, f"import {name}") for name in modules),
-        f"x = torch.ones(2, 2, device='{device}')",
-        "print('torch', torch.__version__, 'computes', (x @ x).sum())",
+        f'x = torch.ones(2, 2, device="{device}")',
+        'print("torch", torch.__version__, "computes", (x @ x).sum())',
     ]
     return Step(name="verify", title="Prove that it works", argv=[executable, "-c", "; ".join(statements)])

@@ -59,9 +59,9 @@ def _hardware(situation: Situation, cuda: str | None) -> tuple[bool, str | None,
 def _attempts(situation: Situation, python: str, builds: list[Build]) -> tuple[list[list[str]], list[str]]:
     settings = present(situation.facts.pip_settings) or PipSettings()
     if local := _local_wheel(situation, python, settings, builds):
-        return [[f"torch=={local}"]], [f"torch {local} suits that, and is in your pip's find-links folder."]
+        return [[f"torch=={local}"]], [f"The choice is torch {local}, from your pip's find-links folder."]
     best = builds[0]
-    notes = [f"torch {best.version} for {f'CUDA {best.cuda}' if best.cuda else 'the CPU'} suits that."]
+    notes = [f"The choice is torch {best.version} for {f'CUDA {best.cuda}' if best.cuda else 'the CPU'}."]
     plain = _plain_requirement(builds)
     if best.is_default:
         return [[plain or f"torch=={best.version}"]], notes

@@ -53,7 +53,7 @@ class Wizard(App[None]):
         Binding("escape", "leave_field", show=False),
         Binding("f1,question_mark", "help", "Help", key_display="F1"),
         Binding("q", "quit", "Quit"),
-        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("ctrl+c", "quit", "Quit", priority=True),
     ]
 
     def __init__(self, *, python: str | None = None, step: str | None = None, watch: Run | Path | None = None) -> None:

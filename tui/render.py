@@ -151,4 +151,4 @@ def run_line(run: Run, status: Status) -> Text:
 
 def bar(fraction: float, width: int, colour: str) -> Text:
     filled = round(max(0.0, min(1.0, fraction)) * width)
-    return Text.assemble(("█" * filled, colour), ("░" * (width - filled), "dim"))
+    return Text.assemble(("━" * filled, f"bold {colour}"), ("┄" * (width - filled), "dim"))

@@ -27,7 +27,7 @@ class DiagnoseStep(Step):
     DiagnoseStep #verdict, DiagnoseStep #examined { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
     DiagnoseStep #report { height: 1fr; }
     DiagnoseStep ChoiceList { height: auto; max-height: 45%; min-height: 3; }
-    DiagnoseStep #details { height: 1fr; padding: 0 1; border: round $border-blurred; scrollbar-size-vertical: 1; }
+    DiagnoseStep #details { height: 1fr; padding: 0 1; border: round $panel-lighten-1; scrollbar-size-vertical: 1; }
     DiagnoseStep #details:focus { border: round $primary; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -25,7 +25,7 @@ from .base import Choices, Step
 
 class FixStep(Step):
     DEFAULT_CSS = """
-    FixStep #plan-box { height: 1fr; padding: 0 1; border: round $border-blurred; scrollbar-size-vertical: 1; }
+    FixStep #plan-box { height: 1fr; padding: 0 1; border: round $panel-lighten-1; scrollbar-size-vertical: 1; }
     FixStep #plan-box:focus { border: round $primary; }
     FixStep RunView { height: 1fr; display: none; }
     """
@@ -124,9 +124,10 @@ class FixStep(Step):
             )
             return
         self._adopt(snapshot.plan)
-        self.notify("The environment is ready.", timeout=3)
         if self.display:
             self.go_to("diagnose")
+        else:
+            self.notify("The environment is ready.")
 
     def _adopt(self, plan: Plan) -> None:
         choices = self.choices

@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import ClassVar
 
 from rich.text import Text
+from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
+from textual.events import Resize
 from textual.widgets import Static
 
 from ...checks.findings import first_recipe
+from ...core.progress import Progress
 from ...core.runs import Run, Status, current_run, list_runs
 from ...core.watching import Snapshot
 from ..background import Job
@@ -76,11 +79,7 @@ class MonitorStep(Step):
     def _show(self, snapshot: Snapshot) -> None:
         before, self.snapshot, progress = self.snapshot, snapshot, snapshot.progress
         if before is None or before.progress != progress:
-            figures = progress_text(progress)
-            if progress.step is not None and progress.total_steps:
-                width = max(0, min(60, self.size.width - 58))
-                figures = Text.assemble(bar(progress.step / progress.total_steps, width, "green"), " ", figures)
-            self._progress.update(figures)
+            self._show_progress()
         self._plot.show(snapshot.losses, progress.total_steps)
         offered = (self._view.target, snapshot.status and snapshot.status.state, len(self._view.findings))
         if offered != self._offered:
@@ -88,6 +87,16 @@ class MonitorStep(Step):
             self.refresh_bindings()
             if isinstance(self._view.target, Run) and not self._view.is_live:
                 self._view.target.mark_seen()
+
+    @on(Resize)
+    def _show_progress(self) -> None:
+        progress = self.snapshot.progress if self.snapshot else Progress()
+        figures = progress_text(progress)
+        if progress.step is not None and progress.total_steps:
+            # In tens, so that the bar keeps its width while the figures change theirs.
+            width = max(0, min(60, (self.size.width - max(figures.cell_len, 52) - 2) // 10 * 10))
+            figures = Text.assemble(bar(progress.step / progress.total_steps, width, "green"), " ", figures)
+        self._progress.update(figures, layout=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         status = self._view.status

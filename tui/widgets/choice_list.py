@@ -7,7 +7,7 @@ from textual.widgets import OptionList
 class ChoiceList(OptionList):
     DEFAULT_CSS = """
     ChoiceList, ChoiceList:focus { padding: 0; background: transparent; background-tint: transparent; }
-    ChoiceList { border: round $border-blurred; scrollbar-size-vertical: 1; }
+    ChoiceList { border: round $panel-lighten-1; scrollbar-size-vertical: 1; }
     ChoiceList { text-wrap: nowrap; text-overflow: ellipsis; }
     ChoiceList:focus { border: round $primary; }
     """

@@ -14,7 +14,7 @@ _LONGEST_LINE = 1000
 class LogPane(RichLog):
     DEFAULT_CSS = """
     LogPane, LogPane:focus { background: transparent; background-tint: transparent; }
-    LogPane { border: round $border-blurred; border-title-color: $text-muted; border-subtitle-color: $text;
+    LogPane { border: round $panel-lighten-1; border-title-color: $text-muted; border-subtitle-color: $text;
               padding: 0 1; overflow-x: hidden; scrollbar-size-vertical: 1; }
     LogPane:focus { border: round $primary; }
     """
@@ -24,13 +24,16 @@ class LogPane(RichLog):
         self.border_title = "Log"
         self.text_lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._drawn_width = 0
+        self._unfinished = ""
 
     def reset(self) -> None:
         self.text_lines.clear()
         self.clear()
 
     def extend(self, lines: list[str], unfinished: str = "") -> None:
-        self.border_subtitle = plain(unfinished[:200]) if unfinished else ""
+        if unfinished != self._unfinished:
+            self._unfinished = unfinished
+            self.border_subtitle = plain(unfinished[:200])
         lines = [line[:_LONGEST_LINE] for line in lines]
         self.text_lines.extend(lines)
         if not self.size.width:

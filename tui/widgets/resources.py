@@ -18,7 +18,7 @@ _PANEL_ROWS = 4
 
 class _Panel(Static):
     DEFAULT_CSS = """
-    _Panel { height: auto; padding: 0 1; border: round $border-blurred; border-title-color: $text-muted; }
+    _Panel { height: auto; padding: 0 1; border: round $panel-lighten-1; border-title-color: $text-muted; }
     _Panel.-line { border: none; height: 1; text-wrap: nowrap; }
     """
 

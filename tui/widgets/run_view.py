@@ -96,10 +96,10 @@ class RunView(Vertical):
         self.query_one(LogPane).extend(snapshot.new_lines, snapshot.unfinished_line)
         if isinstance(run := self.target, Run) and (status := snapshot.status):
             if status.is_live or status != before:
-                self.query_one(".headline", Static).update(_headline(run, status))
-                self.query_one(".stages", Static).update(
-                    Text("  ").join(marked(one.state, one.name) for one in status.stages)
-                )
+                self.query_one(".headline", Static).update(_headline(run, status), layout=False)
+            if status != before:
+                stages = [marked(stage.state, stage.name) for stage in status.stages]
+                self.query_one(".stages", Static).update(Text("  ").join(stages))
             if before is None or before.state != status.state:
                 self._clear_outcome()
                 if not status.is_live:
