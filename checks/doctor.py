@@ -8,7 +8,7 @@ from ..core.facts import Facts
 from .apex import check_apex
 from .driver import check_driver
 from .findings import TRAINING_ENV, Finding, Fix, seen, worst_first
-from .imports import check_imports
+from .imports import check_imports, check_missing
 from .modules import check_modules
 from .nccl import check_nccl_interface, check_nccl_library
 from .python import check_pip, check_python
@@ -45,6 +45,7 @@ CHECKS: tuple[Check, ...] = (
     check_driver,
     check_imports,
     check_torch_on_gpu,
+    check_missing,
     check_toolkit,
     check_modules,
     check_apex,

@@ -34,7 +34,6 @@ def check_imports(situation: Situation) -> Iterator[Finding]:
     python = situation.python
     if python is None:
         return
-    yield from _missing(situation)
     installed = [name for name in _REPORTED if _is_installed(python, name)]
     if situation.facts.quick:
         if installed:
@@ -62,7 +61,7 @@ def check_imports(situation: Situation) -> Iterator[Finding]:
             yield _broken(situation, python, name, fact, [])
 
 
-def _missing(situation: Situation) -> Iterator[Finding]:
+def check_missing(situation: Situation) -> Iterator[Finding]:
     missing = missing_modules(situation)
     evidence = [seen(situation.facts.target, f"no module named {name}") for name in missing]
     if installable := [name for name in missing if name in INSTALLABLE]:

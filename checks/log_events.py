@@ -104,19 +104,25 @@ class _Reader:
         if match := self._match(text):
             signature, values = match
             if signature.role == "cause" and self._open_exception:
-                key, at = self._open_exception
                 # The known message is this exception's own later line, or the next link of its chain.
-                if self._chained or (not is_exception and number - at <= _MESSAGE_LINES):
-                    self._events.pop(key, None)
+                if self._chained or self._continues_message(number):
+                    self._events.pop(self._open_exception[0], None)
                 self._open_exception = None
             self._record(signature.id, signature.role, number, line, signature, values)
+        elif self._continues_message(number):
+            return
         elif is_exception or _COMPILER_ERROR.search(text):
-            if self._record_unknown("exception", number, line, text) and is_exception:
+            if self._record_unknown("exception", number, line, text) and self._traceback:
                 self._open_exception = (
                     self._open_exception if self._chained and self._open_exception else (text, number)
                 )
         elif _COMPLAINT.search(text):
             self._record_unknown("complaint", number, line, text)
+
+    def _continues_message(self, number: int) -> bool:
+        """NCCL's errors, among others, run on for several lines that each look like an exception."""
+        opened = self._open_exception
+        return opened is not None and self._traceback is None and number - opened[1] <= _MESSAGE_LINES
 
     def _match(self, text: str) -> tuple[Signature, dict[str, str]] | None:
         for signature in _candidates(text):

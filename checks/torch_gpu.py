@@ -85,13 +85,14 @@ def _unavailable(situation: Situation, driver: Driver, runtime: TorchRuntime) ->
     visible = situation.host.variables.get("CUDA_VISIBLE_DEVICES")
     # CUDA stops reading the list at its first invalid entry.
     first = (visible or "").split(",")[0].strip()
-    names_a_gpu = first.startswith(("GPU-", "MIG-")) or first in [str(gpu.index) for gpu in driver.gpus]
+    indexes = [str(gpu.index) for gpu in driver.gpus]
+    names_a_gpu = first.startswith(("GPU-", "MIG-")) or first in indexes
     if visible is not None and not names_a_gpu:
         return Finding(
             id="torch.gpus-hidden",
             severity="warning" if first in ("", "-1") else "error",
             title="CUDA_VISIBLE_DEVICES hides every GPU from torch",
-            cause=f"It names none of this machine's GPUs, which are numbered 0 to {len(driver.gpus) - 1}.",
+            cause=f"It names none of this machine's GPUs, which are: {', '.join(indexes)}.",
             evidence=[*situation.variables("CUDA_VISIBLE_DEVICES"), *evidence],
             fixes=[Fix(summary="Unset it.", commands=[unset_variable("CUDA_VISIBLE_DEVICES", situation.host.shell)])],
         )

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import json
 import re
+import unicodedata
 from typing import Any
 
 import msgspec
@@ -45,8 +46,7 @@ def parse_config(text: str, source: str) -> Config:
     try:
         written = parse_toml(text)
     except (ValueError, RecursionError) as error:
-        hint = " Write a Windows path with / or in 'single quotes'." if re.search(r'"[^"\n]*\\\w', text) else ""
-        raise UserError(f"{source} is not valid TOML: {error}.{hint}") from None
+        raise UserError(f"{source} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     if not written:
         raise UserError(f"{source} holds no settings. `trainwright init` writes a config.")
     version, preset = written.get("version", CONFIG_VERSION), written.get("preset", DEFAULT_PRESET)
@@ -75,6 +75,16 @@ def parse_config(text: str, source: str) -> Config:
     if contradiction := _contradiction(config):
         raise mistake(*contradiction)
     return config
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    place = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1].partition("#")[0] if place else ""
+    if re.search(r'"[^"]*\\\w', line):
+        return " Write a Windows path with / or in 'single quotes'."
+    if lookalike := re.search("[\u00a0\u3000\u2018-\u201d\uff01-\uff5e]", line):
+        return f" That line holds a {unicodedata.name(lookalike[0]).lower()}; type the plain character."
+    return ""
 
 
 def _contradiction(config: Config) -> tuple[list[str], str] | None:

@@ -32,7 +32,7 @@ def plan_pipeline(project: Project, python: str) -> Plan:
     steps = []
     for name, title in STAGE_TITLES.items():
         # The settings travel in the command, so editing the config does not disturb a run.
-        argv = [python, _LAUNCH, name, str(project.output), json.dumps(settings[name], ensure_ascii=False)]
+        argv = [python, _LAUNCH, name, str(project.output), json.dumps(settings[name])]
         steps.append(Step(name=name, title=title, argv=argv, done_if=[*argv, "--is-done"]))
     return Plan(
         kind="pipeline",

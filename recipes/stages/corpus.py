@@ -95,12 +95,12 @@ class CorpusFile:
             raise UserError(f"The data file {self.path} is a table. Save its text column as text or JSONL.")
         if head and (head[0] in ("[", "{") or re.match(r'\[\s*\{\s*("|$)', head[0])):
             raise UserError(f"The data file {self.path} is one JSON value. Save it as JSONL, with an object a line.")
-        records = sum(line.startswith("{") and line.endswith("}") for line in head)
+        records = sum(line.startswith("{") and line.endswith(("}", "},")) for line in head)
         return name.endswith((".jsonl", ".ndjson", ".json")) or records * 2 > len(head)
 
     def _text_of(self, line: str) -> str:
         try:
-            record = json.loads(line, strict=False)
+            record = json.loads(line.rstrip(","), strict=False)
         except (ValueError, RecursionError):
             raise ValueError("it is not valid JSON") from None
         if not isinstance(record, dict):

@@ -23,7 +23,7 @@ from .base import Choices, Step
 class PipelineStep(Step):
     DEFAULT_CSS = """
     PipelineStep { overflow-y: auto; scrollbar-size-vertical: 1; }
-    PipelineStep #stage-list { margin-top: 1; color: $text-muted; }
+    PipelineStep #stage-list { color: $text-muted; }
     PipelineStep .buttons { margin: 1 0; }
     PipelineStep #pipeline-python-row { height: auto; }
     """
@@ -60,7 +60,7 @@ class PipelineStep(Step):
         if choices.new_venv:
             lines.append(marked("warning", "It has yet to be made, in step 3."))
         elif missing := choices.missing.get(choices.python or ""):
-            lines.append(marked("warning", f"It lacks {join_words(missing)}: see step 3."))
+            lines.append(marked("warning", f"Step 3 installs its missing {join_words(missing)}."))
         self.query_one("#pipeline-python", Static).update(Text("\n").join(lines))
         self.query_one("#data").focus()
 

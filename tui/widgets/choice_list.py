@@ -10,6 +10,7 @@ class ChoiceList(OptionList):
     ChoiceList { border: round $panel-lighten-1; scrollbar-size-vertical: 1; }
     ChoiceList { text-wrap: nowrap; text-overflow: ellipsis; }
     ChoiceList:focus { border: round $primary; }
+    ChoiceList:focus > .option-list--option-highlighted { background: $primary 40%; color: $foreground; }
     """
 
     async def _on_click(self, event: events.Click) -> None:

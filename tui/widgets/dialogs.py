@@ -42,6 +42,7 @@ class _Dialog(ModalScreen[Answer]):
     _Dialog Horizontal { height: 1; margin-top: 1; }
     _Dialog Button { margin-right: 2; padding: 0 1; min-width: 0; }
     """
+    AUTO_FOCUS = "*"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,q", "dismiss", "Close"),
         Binding("ctrl+c", "app.quit", "Quit", priority=True),

@@ -1,0 +1,70 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import ROOT, Venv, need, rig
+from trainwright.core.control import stop_run
+from trainwright.core.runs import list_runs
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    """Each test has its own home, state and working folder, and leaves no run going."""
+    home = tmp_path / "home"
+    home.mkdir()
+    for name, folder in (("XDG_CONFIG_HOME", ".config"), ("XDG_CACHE_HOME", ".cache"), ("PYENV_ROOT", ".pyenv")):
+        monkeypatch.setenv(name, os.environ.get(name) or str(Path.home() / folder))  # pip's settings and cache stay
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("SHELL", "/bin/sh")
+    monkeypatch.setenv("TRAINWRIGHT_HOME", str(tmp_path / "state"))
+    for name in ("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LOADEDMODULES", "LMOD_CMD", "MODULES_CMD"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    yield
+    for run, status in list_runs():
+        if status.is_local and (status.is_live or status.orphans):
+            stop_run(run)
+
+
+@pytest.fixture
+def venv(tmp_path):
+    """A real, empty environment, in a path with a space and Japanese."""
+    return Venv.create(tmp_path / "学習 env")
+
+
+@pytest.fixture
+def train_python():
+    return str(rig("train") / "bin/python")
+
+
+@pytest.fixture
+def cuda_python():
+    return str(rig("cuda-torch") / "bin/python")
+
+
+@pytest.fixture(scope="session")
+def _nvml_library(tmp_path_factory):
+    need(sys.platform == "linux" and shutil.which("gcc"), "gcc on Linux")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = ROOT / "tests/rigs/nvml.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def fake_driver(_nvml_library, monkeypatch):
+    """Puts the simulated NVML beneath child processes. See rigs/nvml.c for the settings."""
+
+    def install(**settings):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(_nvml_library))
+        for name, value in settings.items():
+            monkeypatch.setenv(f"FAKE_{name.upper()}", str(value))
+
+    return install

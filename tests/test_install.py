@@ -1,0 +1,92 @@
+"""install.sh, and pip installs of the wheel and of a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, Venv, as_ordinary_user, need, rig
+from trainwright import __version__
+
+
+def sh(*argv, **options):
+    return subprocess.run([*map(str, argv)], capture_output=True, text=True, input="", **options)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    return shutil.copytree(ROOT, tmp_path / "my clone", ignore=ignore)
+
+
+def assert_works(program, venv):
+    """Reaches the probes, the data files, the supervisor and the stage scripts of the installed copy."""
+    assert __version__ in sh(program, "--version").stdout
+    assert "not installed" in sh(program, "doctor", "--python", venv.python).stdout
+    shutil.rmtree("project", ignore_errors=True)
+    assert sh(program, "init", "project").returncode == 0
+    assert "sentencepiece is not installed" in sh(program, "run", "project", "--python", venv.python).stdout
+
+
+@pytest.mark.slow
+def test_install_twice_then_lose_the_clone_then_uninstall(clone, venv, tmp_path):
+    prefix = tmp_path / "it's a 場所"
+    before = sorted(clone.rglob("*"))
+    for _ in range(2):
+        done = sh(clone / "install.sh", "--prefix", prefix, "--no-run", env={**os.environ, "PYTHONHOME": "/nowhere"})
+        assert done.returncode == 0, done.stderr
+    assert sorted(clone.rglob("*")) == before
+    assert not list(prefix.glob("lib/trainwright/lib/*/site-packages/torch*"))
+    shutil.rmtree(clone)
+    assert_works(prefix / "bin/trainwright", venv)
+    assert sh(ROOT / "install.sh", f"--prefix={prefix}", "--uninstall").returncode == 0
+    assert sorted(path.name for path in prefix.rglob("*")) == ["bin", "lib"]
+    assert (tmp_path / "state/runs").exists()
+
+
+@pytest.mark.slow
+def test_pip_installs_a_wheel_and_a_git_url(clone, venv, tmp_path):
+    need(shutil.which("git"), "git")
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+        assert sh("git", *command.split(), cwd=clone).returncode == 0
+    assert sh(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", clone).returncode == 0
+    target = Venv.create(tmp_path / "target", pip=True)
+    for source in (next(tmp_path.glob("dist/*.whl")), f"git+{clone.as_uri()}"):
+        done = sh(target.python, "-m", "pip", "install", "--no-compile", source)
+        assert done.returncode == 0, done.stderr
+        assert_works(target.folder / "bin/trainwright", venv)
+        sh(target.python, "-m", "pip", "uninstall", "-y", "trainwright")
+
+
+def test_a_python_that_is_too_old():
+    done = sh(ROOT / "install.sh", "--python", rig("python38") / "bin/python")
+    assert done.returncode == 1
+    assert "needs Python 3.10 or later" in done.stderr
+    assert "is Python 3.8" in done.stderr
+
+
+def test_a_python_without_ensurepip(venv):
+    (venv.site / "debian.pth").write_text("import sys; sys.modules['ensurepip'] = None")
+    done = sh(ROOT / "install.sh", "--python", venv.python)
+    assert done.returncode == 1
+    assert f"sudo apt install python3.{sys.version_info.minor}-venv" in done.stderr
+
+
+def test_a_read_only_prefix(tmp_path):
+    (tmp_path / "prefix").mkdir(0o555)
+    done = sh(*as_ordinary_user(), ROOT / "install.sh", "--prefix", "prefix", "--python", sys.executable)
+    assert (done.returncode, "cannot write to" in done.stderr) == (1, True)
+
+
+def test_a_file_that_is_not_ours_is_neither_replaced_nor_removed(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/trainwright").write_text("mine")
+    for extra in ([], ["--uninstall"]):
+        assert sh(ROOT / "install.sh", "--prefix", tmp_path, *extra).returncode == 1
+    assert (tmp_path / "bin/trainwright").read_text() == "mine"
+
+
+def test_the_command_line_starts_without_textual():
+    code = "import sys, trainwright.tui.cli; print({'textual', 'numpy', 'rich', 'pynvml'} & sys.modules.keys())"
+    assert sh(sys.executable, "-c", code).stdout.strip() == "set()"

@@ -1,0 +1,163 @@
+"""The real wizard, driven by keys and clicks."""
+
+import asyncio
+import os
+import sys
+import time
+
+import pytest
+from support import Venv, without_gpu
+from trainwright.core.control import start_run
+from trainwright.core.pythons import discover_pythons
+from trainwright.core.runs import find_run
+from trainwright.recipes.pipeline import plan_command
+from trainwright.tui.app import Wizard
+from trainwright.tui.widgets.loss_plot import LossPlot
+
+SMALL, LARGE = (80, 24), (200, 60)
+
+
+def on_screen(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+async def see(app, words, seconds=60):
+    deadline = time.monotonic() + seconds
+    while words not in on_screen(app):
+        assert time.monotonic() < deadline, f"never saw {words!r} in\n{on_screen(app)}"
+        await asyncio.sleep(0.05)
+
+
+def start_script(code):
+    return start_run(plan_command([sys.executable, "-c", code], os.getcwd()))
+
+
+@pytest.mark.slow
+async def test_a_newcomer_presses_enter_until_a_model_is_trained(tmp_path):
+    """From no environment at all, with real pip and real training."""
+    app = Wizard()
+    async with app.run_test(size=SMALL) as pilot:
+        await see(app, "A new environment")
+        await pilot.press("home", "enter")
+        await see(app, "Enter shows the fix")
+        await pilot.press("enter")
+        await see(app, "This is the plan")
+        assert not (tmp_path / "home/.venvs").exists()
+        await pilot.press("enter")
+        await see(app, "Collecting", 120)
+        await see(app, "Enter goes on to training", 1200)
+        await pilot.press("enter")
+        await see(app, "What should the model learn from?")
+        await pilot.press("enter")
+        await see(app, "ETA", 240)
+        await see(app, "Your model wrote", 300)
+        points = app.query_one(LossPlot).points
+        assert len(points) == 300
+        assert points[-1][1] < points[0][1] / 4
+        assert any("⠁" <= character <= "⣿" for character in on_screen(app))
+    assert find_run(None).status().state == "succeeded"
+    assert (tmp_path / "home/trainwright-projects/tiny/output/pretrain/model/model.safetensors").exists()
+
+
+def test_environments_are_found_in_the_usual_places(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    Venv.create(tmp_path / ".venv").add("torch", version="2.6.0+cu124")
+    for folder in ("miniforge3/envs/llm", ".pyenv/versions/3.12.1", ".pyenv/versions/2.7.18"):
+        (home / folder / "bin").mkdir(parents=True)
+        (home / folder / "bin/python").touch()
+    (home / "miniforge3/envs/llm/conda-meta").mkdir()
+    (home / "miniforge3/envs/llm/conda-meta/python-3.10.4-h1.json").touch()
+    monkeypatch.delenv("PYENV_ROOT")
+    found = [python for python in discover_pythons() if python.executable.startswith(str(tmp_path))]
+    assert [(python.kind, python.torch) for python in found] == [
+        ("venv", "2.6.0+cu124"),
+        ("conda", None),
+        ("pyenv", None),
+    ]
+    assert [python.version for python in found[1:]] == ["3.10.4", "3.12.1"]
+
+
+async def test_findings_stream_in_and_keys_work_while_a_probe_hangs(venv):
+    venv.add("torch", "import time; time.sleep(20)")
+    app = Wizard(python=venv.python, step="diagnose")
+    async with app.run_test(size=SMALL) as pilot:
+        await see(app, "from a venv")
+        await pilot.press("f1")
+        await see(app, "Each step is also a command")
+        await pilot.press("escape")
+        await see(app, "waiting for torch")
+        await pilot.press("c")
+        assert "build training-env" in app.clipboard
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+async def test_every_step_is_reached_by_mouse_and_by_key(venv, size):
+    app = Wizard(python=venv.python)
+    headings = {"monitor": "No runs yet", "pipeline": "learn from", "fix": "Run this plan", "diagnose": "Fix it"}
+    async with app.run_test(size=size) as pilot:
+        for step, words in headings.items():
+            await pilot.click(f"#tab-{step}")
+            await see(app, words)
+        await pilot.click("#fix-it")
+        await see(app, "Run this plan")
+        await pilot.press("4", "escape", "1")
+        await see(app, "Which Python")
+        assert app.choices.python == venv.python
+
+
+async def test_a_missing_interpreter_is_named_in_place():
+    app = Wizard()
+    async with app.run_test(size=SMALL) as pilot:
+        await see(app, "Another path")
+        await pilot.press("end", "enter", *"/no/[b]", "enter")
+        await see(app, "no Python interpreter at /no/[b]")
+        assert app.step == "python"
+
+
+async def test_bad_data_is_refused_and_a_failed_stage_leads_to_its_fix(venv, tmp_path):
+    (tmp_path / "e").touch()
+    app = Wizard(python=venv.python, step="pipeline")
+    async with app.run_test(size=LARGE) as pilot:
+        await pilot.press("e", "enter")
+        await see(app, "is empty")
+        await pilot.press("ctrl+u", "enter")
+        await see(app, "sentencepiece is not installed")
+        await see(app, "✔ prepare  ✖ tokenizer  - tokenize")
+        await pilot.press("f")
+        await see(app, "Complete a training environment")
+
+
+async def test_quitting_leaves_the_run_going_and_reopening_finds_it():
+    run = start_script("import time; print('[red]日本語[/] step 1/9 loss 3\\nstep 2/9 loss nan'); time.sleep(120)")
+    for _ in range(2):
+        app = Wizard()
+        async with app.run_test(size=SMALL) as pilot:
+            await see(app, "[red]日本語[/]")
+            await see(app, "nan at step 2")
+            await pilot.press("ctrl+c")
+        assert run.status().state == "running"
+
+
+async def test_stop_asks_first_and_another_run_can_be_opened():
+    older = start_script("print('the older run')")
+    run = start_script("import time; time.sleep(120)")
+    app = Wizard(step="monitor")
+    async with app.run_test(size=SMALL) as pilot:
+        await see(app, "Running for")
+        await pilot.press("s", "escape")
+        assert not run.stop_request.exists()
+        await pilot.press("s", "enter")
+        await see(app, "Stopped after")
+        await pilot.press("o")
+        await see(app, "Esc closes")
+        await pilot.press("down", "enter")
+        await see(app, "the older run")
+        assert app.choices.watching == older
+
+
+@without_gpu
+async def test_no_gpu_is_a_calm_note_beside_cpu_and_ram():
+    app = Wizard(step="monitor")
+    async with app.run_test(size=SMALL):
+        await see(app, "No NVIDIA GPU here")
+        await see(app, "RAM")
