@@ -153,6 +153,8 @@ clean_up
 trap - EXIT INT TERM HUP
 
 say "Installed $launcher"
+env -u LD_LIBRARY_PATH "$venv/bin/python" -I -c '' >/dev/null 2>&1 ||
+    say "Its Python starts only with your present LD_LIBRARY_PATH, so load the same modules before you use it."
 case :$PATH: in
 *:"$bin":*) ;;
 *) say "To start it as plain 'trainwright', add this line to your shell's start-up file:" \
