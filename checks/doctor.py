@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..core.facts import Facts
-from .apex import check_apex
-from .driver import check_driver
 from .findings import TRAINING_ENV, Finding, Fix, seen, worst_first
-from .imports import check_imports, check_missing
-from .modules import check_modules
-from .nccl import check_nccl_interface, check_nccl_library
-from .python import check_pip, check_python
+from .machine.apex import check_apex
+from .machine.driver import check_driver
+from .machine.imports import check_imports, check_missing
+from .machine.modules import check_modules
+from .machine.nccl import check_nccl_interface, check_nccl_library
+from .machine.python import check_pip, check_python
+from .machine.toolkit import check_toolkit
+from .machine.torch_gpu import check_torch_on_gpu
 from .situation import Check, Situation
-from .toolkit import check_toolkit
-from .torch_gpu import check_torch_on_gpu
 
 # The checks of the python and driver facts word their failures themselves.
 _PLAIN_FACTS = {

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from ..core.logs import Log
 from ..core.shell import Shell
 from .findings import Finding, Fix, Severity
-from .gpu_memory import refine_out_of_memory
-from .log_events import Event, read_events
+from .logs.events import Event, read_events
+from .logs.gpu_memory import refine_out_of_memory
 
 UNRECOGNISED = "unrecognised"
 _MOST_LISTED = 6

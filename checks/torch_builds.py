@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from ..core.facts import Host
+from .machine.torch_gpu import runs_on
 from .situation import release
 from .tables import read_tables
-from .torch_gpu import runs_on
 
 
 class _Release(Struct, frozen=True):

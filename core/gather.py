@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .cuda_probes import probe_driver, probe_toolkits
 from .facts import Fact, Facts, observed, present
-from .host import probe_host
-from .module_probe import probe_modules
-from .pip_probes import probe_pip_command, probe_pip_settings
-from .python_probes import IMPORTS, probe_import, probe_python
+from .observe.cuda import probe_driver, probe_toolkits
+from .observe.host import probe_host
+from .observe.modules import probe_modules
+from .observe.pip import probe_pip_command, probe_pip_settings
+from .observe.python import IMPORTS, probe_import, probe_python
 
 DEFAULT_TIMEOUT = 90.0  # a first `import torch` from a cluster's file system can take a minute
 

@@ -1,13 +1,23 @@
 """Write commands for a person to paste into their own shell."""
 
+import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import Literal
 
 Shell = Literal["sh", "csh", "fish", "cmd", "powershell"]
 
 _PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
+
+
+def users_shell() -> Shell:
+    if sys.platform == "win32":
+        # cmd sets PROMPT for the programs that it starts; PowerShell does not.
+        return "cmd" if "PROMPT" in os.environ else "powershell"
+    name = os.path.basename(os.environ.get("SHELL", ""))
+    return "fish" if name == "fish" else "csh" if name in ("csh", "tcsh") else "sh"
 
 
 def quote(word: str, shell: Shell = "sh") -> str:

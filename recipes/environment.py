@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..checks.findings import REPLACE_TORCH, TRAINING_ENV
-from ..checks.imports import INSTALLABLE, missing_modules
+from ..checks.machine.imports import INSTALLABLE, missing_modules
 from ..checks.situation import Situation, release
 from ..checks.stacks import DEFAULT_STACK
 from ..core.errors import UserError

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import cli, cli_json, shared
 from trainwright.checks.explain import explain_logs
-from trainwright.checks.log_events import read_events
-from trainwright.checks.signatures import signatures
+from trainwright.checks.logs.events import read_events
+from trainwright.checks.logs.signatures import signatures
 from trainwright.core.logs import Log, log_of_text
 
 FAILURE = """学習をはじめます

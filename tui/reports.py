@@ -2,9 +2,9 @@
 
 from ..checks.findings import Finding
 from ..checks.run_outcome import explain_failed_stage, explain_lost_run
-from ..core.host import users_shell
 from ..core.logs import log_from
 from ..core.runs import Run, Status
+from ..core.shell import users_shell
 
 
 def run_findings(run: Run, status: Status) -> list[Finding]:

@@ -39,7 +39,7 @@ def build(
     Example: trainwright build training-env --venv .venv --for deepspeed
     """
     from ...core.control import start_run
-    from ...core.host import users_shell
+    from ...core.shell import users_shell
     from ...core.storage import absolute
     from ...recipes.builds import RECIPES
     from ..planning import plan_build

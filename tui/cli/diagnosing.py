@@ -70,10 +70,10 @@ def explain(sources: tuple[str, ...], here: bool, python: str | None, as_json: b
     """
     from ...checks.explain import explain_logs
     from ...checks.findings import worst_first
-    from ...core.host import users_shell
     from ...core.logs import Log, open_logs
     from ...core.pythons import find_python
     from ...core.runs import run_named
+    from ...core.shell import users_shell
     from ..reports import run_findings
 
     target = find_python(python) if here or python else "python"

@@ -132,8 +132,8 @@ def watch(name: str | None, as_json: bool) -> int:
 
     Example: trainwright watch train.log
     """
-    from ...core.cuda_probes import probe_driver
     from ...core.facts import present
+    from ...core.observe.cuda import probe_driver
     from ...core.progress import Progress
     from ...core.runs import Run
     from ...core.watching import Watcher, find_target

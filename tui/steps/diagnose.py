@@ -11,7 +11,7 @@ from textual.widgets import Button, OptionList, Static
 
 from ...checks.doctor import diagnose, diagnose_before_new_venv
 from ...checks.findings import Finding, first_recipe
-from ...checks.imports import missing_modules
+from ...checks.machine.imports import missing_modules
 from ...checks.situation import Situation
 from ...core.facts import Facts
 from ...core.gather import stream_facts

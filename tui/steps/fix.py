@@ -11,9 +11,9 @@ from textual.widgets import Button, Static
 
 from ...checks.findings import TRAINING_ENV
 from ...core.control import start_run
-from ...core.host import users_shell
 from ...core.plans import Plan
 from ...core.runs import Run
+from ...core.shell import users_shell
 from ...core.watching import Snapshot
 from ..background import Job
 from ..planning import plan_build

@@ -6,14 +6,13 @@ import platform
 import re
 import shutil
 import socket
-import sys
 from pathlib import Path
 
 import psutil
 
-from .facts import Fact, Host, observed
-from .shell import Shell
-from .text import mask_passwords
+from ..facts import Fact, Host, observed
+from ..shell import users_shell
+from ..text import mask_passwords
 
 # The only variables that are ever stored or shown.
 _ALLOWED_VARIABLES = re.compile(
@@ -43,14 +42,6 @@ def probe_host() -> Fact[Host]:
         },
     )
     return observed("present", host)
-
-
-def users_shell() -> Shell:
-    if sys.platform == "win32":
-        # cmd sets PROMPT for the programs that it starts; PowerShell does not.
-        return "cmd" if "PROMPT" in os.environ else "powershell"
-    name = os.path.basename(os.environ.get("SHELL", ""))
-    return "fish" if name == "fish" else "csh" if name in ("csh", "tcsh") else "sh"
 
 
 def _count_nvidia_cards() -> int:

@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from .facts import Fact, PipCommand, PipSettings, observed
-from .processes import capture
-from .text import mask_passwords
+from ..facts import Fact, PipCommand, PipSettings, observed
+from ..processes import capture
+from ..text import mask_passwords
 
 _SECTIONS = ("global", "install", ":env:")  # a later one overrides an earlier one
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..core.logs import Log
-from ..core.text import mask_passwords
-from .findings import Evidence
-from .log_scan import Scanner
+from ...core.logs import Log
+from ...core.text import mask_passwords
+from ..findings import Evidence
+from .scan import Scanner
 from .signatures import Role, Signature, signatures
 
 # exception: ends a traceback, or is a compiler's. complaint: merely says "error".

@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..core.facts import Fact, Import, Python
-from ..core.logs import log_of_text
-from ..core.shell import unset_variable
-from ..core.text import join_words
+from ...core.facts import Fact, Import, Python
+from ...core.logs import log_of_text
+from ...core.shell import unset_variable
+from ...core.text import join_words
+from ..explain import UNRECOGNISED, explain_logs
+from ..findings import REPLACE_TORCH, TRAINING_ENV, Evidence, Finding, Fix, seen
+from ..situation import Situation
 from .apex import is_unrelated_apex
-from .explain import UNRECOGNISED, explain_logs
-from .findings import REPLACE_TORCH, TRAINING_ENV, Evidence, Finding, Fix, seen
-from .situation import Situation
 
 _REPORTED = ("torch", "transformers", "accelerate", "sentencepiece", "deepspeed", "apex", "horovod")
 _NEED_TORCH = ("transformers", "accelerate", "deepspeed", "apex")

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..core.facts import Driver, Fact, Gpu
-from ..core.text import format_bytes, join_words
-from .findings import Finding, Fix, seen
-from .situation import Situation
+from ...core.facts import Driver, Fact, Gpu
+from ...core.text import format_bytes, join_words
+from ..findings import Finding, Fix, seen
+from ..situation import Situation
 
 _KERNEL_LOG = Fix(summary="Read what the driver told the kernel log.", commands=["sudo dmesg | grep -i NVRM"])
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from .facts import Driver, Fact, Toolkit, Toolkits, observed
-from .processes import capture, environment_for, own_command
+from ..facts import Driver, Fact, Toolkit, Toolkits, observed
+from ..processes import capture, environment_for, own_command
 
 _WINDOWS_HOMES = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*"
 _USUAL_HOMES = ("/usr/local/cuda*", "/opt/cuda*", _WINDOWS_HOMES)

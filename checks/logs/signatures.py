@@ -7,9 +7,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from ..core.shell import Shell, quote
-from .findings import Evidence, Finding, Fix, Severity
-from .tables import read_tables
+from ...core.shell import Shell, quote
+from ..findings import Evidence, Finding, Fix, Severity
+from ..tables import read_tables
 
 # cause: a first cause. clue: says how the run died but not why. echo: reports a failure that happened elsewhere.
 # warning: worth knowing, but no failure. harmless: only looks like an error.

@@ -6,11 +6,11 @@ apex (setup.py, December 2026) refuses another minor version too.
 
 from collections.abc import Iterator
 
-from ..core.facts import Toolkit, Toolkits, present
-from ..core.shell import set_variable
-from .findings import Finding, Fix, seen
+from ...core.facts import Toolkit, Toolkits, present
+from ...core.shell import set_variable
+from ..findings import Finding, Fix, seen
+from ..situation import Situation, release
 from .modules import switch_cuda_module
-from .situation import Situation, release
 
 _SELECTED_BY = {"PATH": "the nvcc on PATH", "default": "the default place"}
 _ONLY_FOR_BUILDS = (

@@ -4,8 +4,8 @@ import re
 
 from msgspec.structs import replace
 
-from ..core.text import format_bytes
-from .findings import Finding, Fix
+from ...core.text import format_bytes
+from ..findings import Finding, Fix
 
 _SIZE = r"([\d.]+) (bytes|[KMG]iB)"
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

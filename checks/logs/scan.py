@@ -6,8 +6,8 @@ from functools import cache
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from ..core.logs import Log
-from ..core.text import printable
+from ...core.logs import Log
+from ...core.text import printable
 
 _CONTEXT_BYTES = 6000
 _LONGEST_LINE = 1 << 20

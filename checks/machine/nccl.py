@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..core.shell import unset_variable
-from .findings import REPLACE_TORCH, Finding, Fix, seen
-from .situation import Situation, release
+from ...core.shell import unset_variable
+from ..findings import REPLACE_TORCH, Finding, Fix, seen
+from ..situation import Situation, release
 
 
 def check_nccl_library(situation: Situation) -> Iterator[Finding]:

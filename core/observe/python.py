@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from .facts import Fact, Import, Python, observed
-from .processes import Outcome, capture, environment_for, signal_name
-from .pythons import is_shell_python
-from .text import mask_passwords
+from ..facts import Fact, Import, Python, observed
+from ..processes import Outcome, capture, environment_for, signal_name
+from ..pythons import is_shell_python
+from ..text import mask_passwords
 
 # Each module that is really imported, with the names to pull from it where its own import is lazy.
 IMPORTS: dict[str, tuple[str, ...]] = {
@@ -24,7 +24,7 @@ IMPORTS: dict[str, tuple[str, ...]] = {
     "horovod": (),
 }
 _ONLY_LOCATED = ("pip", "megatron", "amp_C", "apex_C")
-_SCRIPTS = Path(__file__).with_name("probes")
+_SCRIPTS = Path(__file__).parent.with_name("probes")
 _STACK_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 

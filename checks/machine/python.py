@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..core.facts import Fact, Python
-from ..core.shell import unset_variable
-from .findings import TRAINING_ENV, Finding, Fix, seen
-from .situation import Situation, release
+from ...core.facts import Fact, Python
+from ...core.shell import unset_variable
+from ..findings import TRAINING_ENV, Finding, Fix, seen
+from ..situation import Situation, release
 
 _KINDS = {"venv": "a venv", "conda": "a conda environment", "pyenv": "pyenv", "system": "the system"}
 _OLDEST_CURRENT = (3, 10)  # for torch 2.9 and later: see data/torch_releases.toml

@@ -3,8 +3,8 @@
 import os
 import re
 
-from .facts import Fact, Modules, observed
-from .processes import capture
+from ..facts import Fact, Modules, observed
+from ..processes import capture
 
 # The variables that each system's init script exports.
 _COMMANDS = {"LMOD_CMD": "Lmod", "MODULES_CMD": "Environment Modules"}

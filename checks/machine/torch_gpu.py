@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..core.facts import Driver, TorchBuild, TorchRuntime
-from ..core.shell import unset_variable
-from ..core.text import join_words
-from .findings import REPLACE_TORCH, Finding, Fix, seen
-from .situation import Situation, release
+from ...core.facts import Driver, TorchBuild, TorchRuntime
+from ...core.shell import unset_variable
+from ...core.text import join_words
+from ..findings import REPLACE_TORCH, Finding, Fix, seen
+from ..situation import Situation, release
 
 
 def runs_on(architectures: Iterable[str], capability: str) -> bool:

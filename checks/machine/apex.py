@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..core.facts import Python
-from ..core.shell import set_variable
-from .findings import Finding, Fix, seen
-from .situation import Situation, release
+from ...core.facts import Python
+from ...core.shell import set_variable
+from ..findings import Finding, Fix, seen
+from ..situation import Situation, release
 
 
 def is_unrelated_apex(python: Python) -> bool:
