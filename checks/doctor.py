@@ -1,24 +1,40 @@
 """Facts in, findings out, the root cause first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from ..core.facts import Facts
 from .findings import TRAINING_ENV, Finding, Fix, seen, worst_first
-from .machine.apex import check_apex
-from .machine.driver import check_driver
-from .machine.imports import check_imports, check_missing
-from .machine.modules import check_modules
-from .machine.nccl import check_nccl_interface, check_nccl_library
-from .machine.python import check_pip, check_python
-from .machine.toolkit import check_toolkit
-from .machine.torch_gpu import check_torch_on_gpu
+from .machine import (
+    apex,
+    compilers,
+    deepspeed,
+    driver,
+    gpus,
+    host,
+    imports,
+    megatron,
+    missing,
+    modules,
+    nccl,
+    network,
+    pip,
+    proofs,
+    python,
+    toolkit,
+    torch_gpu,
+    visible_devices,
+    wandb,
+)
 from .situation import Check, Situation
 
 # The checks of the python and driver facts word their failures themselves.
 _PLAIN_FACTS = {
     "host": "the operating system",
+    "limits": "disk space and memory",
+    "rendezvous": "MASTER_ADDR and MASTER_PORT",
+    "build_tools": "the compilers",
     "toolkits": "the CUDA toolkits",
     "modules": "the loaded modules",
     "pip_settings": "pip's settings",
@@ -41,25 +57,65 @@ def _check_unknowns(situation: Situation) -> Iterator[Finding]:
 
 # From the ground up, so that among findings of one severity a cause comes before its effects.
 CHECKS: tuple[Check, ...] = (
-    check_python,
-    check_driver,
-    check_imports,
-    check_torch_on_gpu,
-    check_missing,
-    check_toolkit,
-    check_modules,
-    check_apex,
-    check_nccl_library,
-    check_nccl_interface,
-    check_pip,
+    python.check_python,
+    python.check_activation,
+    driver.check_driver,
+    visible_devices.check_visible_devices,
+    imports.check_imports,
+    apex.check_apex,
+    torch_gpu.check_torch_on_gpu,
+    torch_gpu.check_cudnn,
+    missing.check_missing,
+    gpus.check_gpus,
+    toolkit.check_toolkit,
+    toolkit.check_toolkit_choice,
+    modules.check_modules,
+    compilers.check_compiler,
+    compilers.check_build_helpers,
+    deepspeed.check_deepspeed_ops,
+    megatron.check_helpers,
+    nccl.check_nccl_library,
+    nccl.check_preload,
+    network.check_interfaces,
+    network.check_infiniband,
+    network.check_rendezvous,
+    host.check_limits,
+    host.check_platform,
+    wandb.check_wandb,
+    pip.check_pip,
+    proofs.check_proofs,
+    _check_unknowns,
+)
+# Those that do not depend on what is installed.
+_MACHINE_CHECKS = (
+    python.check_python,
+    driver.check_driver,
+    visible_devices.check_visible_devices,
+    gpus.check_gpus,
+    modules.check_modules,
+    host.check_limits,
     _check_unknowns,
 )
 
 
+def _run(checks: Iterable[Check], situation: Situation) -> Iterator[Finding]:
+    for check in checks:
+        try:
+            yield from check(situation)
+        except Exception as error:  # odd facts in one place must not cost the other findings
+            yield Finding(
+                id="unknown.check",
+                severity="warning",
+                title=f"trainwright's own {check.__name__} failed",
+                cause="That is a bug in trainwright, and leaves this part unexamined.",
+                evidence=[seen(check.__module__, f"{type(error).__name__}: {error}")],
+                fixes=[Fix(summary="Please report it.", commands=["trainwright report"])],
+            )
+
+
 def diagnose(facts: Facts, stack: str | None = None) -> list[Finding]:
     """Works on unfinished Facts too: a check stays silent until what it needs is there."""
-    situation = Situation(facts, stack)
-    return worst_first(finding for check in CHECKS for finding in check(situation))
+    return worst_first(_run(CHECKS, Situation(facts, stack)))
 
 
 def diagnose_before_new_venv(facts: Facts, stack: str, folder: str) -> list[Finding]:
@@ -68,7 +124,6 @@ def diagnose_before_new_venv(facts: Facts, stack: str, folder: str) -> list[Find
         bare = replace(facts.python.value, packages={}, modules={}, torch=None)
         facts = replace(facts, python=replace(facts.python, value=bare))
     situation = Situation(facts, stack)
-    checks = (check_python, check_driver, check_modules, _check_unknowns)
     make = situation.command(
         "trainwright", "build", TRAINING_ENV, "--python", facts.target, "--for", stack, "--venv", folder
     )
@@ -80,4 +135,4 @@ def diagnose_before_new_venv(facts: Facts, stack: str, folder: str) -> list[Find
         evidence=[seen(folder, "no environment there")],
         fixes=[Fix(summary="Make it. You will see the plan first.", commands=[make], recipe=TRAINING_ENV)],
     )
-    return worst_first([not_made, *(finding for check in checks for finding in check(situation))])
+    return worst_first([not_made, *_run(_MACHINE_CHECKS, situation)])

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from packaging.version import InvalidVersion, Version
 
 from ..core.facts import Facts, Gpu, Host, TorchBuild, TorchRuntime, present
-from ..core.shell import command_line
+from ..core.shell import command_line, set_variable, unset_variable
 from .findings import Evidence, Finding, Fix, Severity, seen
-from .stacks import STACKS, infer_stack
+from .stacks import STACKS, infer_stack, is_installed
 
 
 class Situation:
@@ -45,9 +45,35 @@ class Situation:
         """A check that spoke before its facts were in could have to take its words back."""
         return any(name in self.facts.pending for name in probes)
 
+    def has(self, module: str) -> bool:
+        return self.python is not None and is_installed(self.python, module)
+
+    def uses(self, module: str) -> bool:
+        """With no stack named, whatever is installed is taken to be in use."""
+        return module in self.stack.modules or not self.stack_is_chosen
+
     def if_compiling(self, severity: Severity) -> Severity:
-        """What a stack does not need is never a warning."""
-        return severity if self.stack.compiles else "info"
+        """What a stack does not need is never a warning. Horovod compiles only when it is installed."""
+        is_built = self.stack.name == "horovod" and self.has("horovod")
+        return severity if self.stack.compiles and not is_built else "info"
+
+    @property
+    def must_build_apex(self) -> bool:
+        return "apex" in self.stack.required and not (self.python and "amp_C" in self.python.modules)
+
+    @property
+    def is_not_nvidia(self) -> bool:
+        """An Apple or AMD machine, to which NVIDIA advice would be wrong."""
+        amd_only = self.host.amd_gpu and not (self.gpus or self.host.nvidia_cards)
+        return self.host.system == "Darwin" or amd_only or bool(self.torch and self.torch.hip)
+
+    def unset(self, name: str, summary: str = "") -> Fix:
+        return Fix(summary=summary or f"Unset {name}.", commands=[unset_variable(name, self.host.shell)])
+
+    def export(self, summary: str, **values: str) -> Fix:
+        return Fix(
+            summary=summary, commands=[set_variable(name, value, self.host.shell) for name, value in values.items()]
+        )
 
     def command(self, *argv: str) -> str:
         return command_line(argv, self.host.shell)
@@ -56,7 +82,8 @@ class Situation:
         return self.command(self.python.executable if self.python else self.facts.target, "-m", "pip", *arguments)
 
     def recipe_fix(self, recipe: str, summary: str) -> Fix:
-        command = self.command("trainwright", "build", recipe, "--python", self.facts.target, "--for", self.stack.name)
+        stack = ("--for", self.stack.name) if self.stack.name != "torch" or self.stack_is_chosen else ()
+        command = self.command("trainwright", "build", recipe, "--python", self.facts.target, *stack)
         return Fix(summary=summary, commands=[command], recipe=recipe)
 
     def variables(self, *names: str) -> list[Evidence]:

@@ -3,41 +3,67 @@
 from msgspec import Struct
 
 from ..core.facts import Python
+from ..core.libraries import LIBRARIES
 
 
 class Stack(Struct, kw_only=True, frozen=True):
     name: str
     title: str
-    modules: tuple[str, ...]  # that must import
-    compiles: bool = False  # whether it builds CUDA code, and so needs a toolkit
+    required: tuple[str, ...]  # the modules that it cannot do without
+    usual: tuple[str, ...] = ()  # and those that a new environment for it gets too
+    compiles: bool = False  # whether it builds C++ and CUDA code on the user's machine
+    distributed: bool = False
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (*self.required, *self.usual)
 
 
-_HUGGING_FACE = ("torch", "transformers", "accelerate", "sentencepiece")
+_TOKENIZERS = ("sentencepiece", "protobuf")
 
 STACKS = {
     stack.name: stack
     for stack in (
-        Stack(name="transformers", title="transformers", modules=_HUGGING_FACE),
         Stack(
-            name="deepspeed", title="transformers with DeepSpeed", modules=(*_HUGGING_FACE, "deepspeed"), compiles=True
+            name="transformers",
+            title="transformers",
+            required=("torch", "transformers"),
+            usual=("accelerate", *_TOKENIZERS),
+        ),
+        Stack(
+            name="deepspeed",
+            title="DeepSpeed",
+            required=("torch", "deepspeed"),
+            usual=("transformers", "accelerate", *_TOKENIZERS),
+            compiles=True,
+            distributed=True,
         ),
         Stack(
             name="megatron-deepspeed",
             title="Megatron-DeepSpeed",
-            modules=("torch", "transformers", "sentencepiece", "deepspeed", "apex"),
+            required=("torch", "deepspeed", "apex"),
+            usual=("transformers", *_TOKENIZERS),
             compiles=True,
+            distributed=True,
         ),
-        Stack(name="horovod", title="Horovod", modules=("torch", "horovod"), compiles=True),
-        Stack(name="torch", title="plain PyTorch", modules=("torch",)),
+        Stack(name="horovod", title="Horovod", required=("torch", "horovod"), compiles=True, distributed=True),
+        Stack(name="torch", title="plain PyTorch", required=("torch",)),
     )
 }
 DEFAULT_STACK = STACKS["transformers"]
 
 
+def is_installed(python: Python, module: str) -> bool:
+    package = LIBRARIES[module].package if module in LIBRARIES else module
+    # Any folder of that name can be imported, as an empty namespace package.
+    return package in python.packages or python.modules.get(module, "").endswith((".py", ".pyc", ".so", ".pyd"))
+
+
 def infer_stack(python: Python | None) -> Stack:
     """The stack that the installed packages point to."""
-    installed = python.modules.keys() if python else set()
-    if {"megatron", "deepspeed"} <= installed:
+    installed = {module for module in LIBRARIES if python and is_installed(python, module)}
+    # Megatron-DeepSpeed is used from its clone. The megatron-core package is another project.
+    if python and "deepspeed" in installed and "megatron" in installed and "megatron-core" not in python.packages:
         return STACKS["megatron-deepspeed"]
     name = next((name for name in ("deepspeed", "horovod", "transformers", "torch") if name in installed), None)
     return STACKS[name] if name else DEFAULT_STACK

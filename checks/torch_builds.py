@@ -1,12 +1,13 @@
 """Which published builds of torch run on a machine, best first."""
 
+import re
+from collections.abc import Iterable
 from functools import cache
 
 import msgspec
 from msgspec import Struct
 
-from ..core.facts import Host
-from .machine.torch_gpu import runs_on
+from ..core.facts import Host, TorchBuild
 from .situation import release
 from .tables import read_tables
 
@@ -38,6 +39,31 @@ class Build(Struct, kw_only=True, frozen=True):
 @cache
 def _table() -> _Table:
     return msgspec.convert(read_tables("torch_releases.toml")[0], _Table)
+
+
+def runs_on(architectures: Iterable[str], capability: str) -> bool:
+    """CUDA's rule: sm_XY runs on X.Y and later minors of X; compute_XY (PTX) on anything later."""
+    gpu = release(capability)
+    for name in architectures:
+        if found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
+            built = (int(found[2]), int(found[3]))
+            reaches_later_majors = found[1] == "compute" and not found[4]
+            if built == gpu or (found[4] != "a" and built <= gpu and (built[0] == gpu[0] or reaches_later_majors)):
+                return True
+    return False
+
+
+def known_pythons() -> list[str]:
+    releases = _table().release
+    return [f"3.{minor}" for minor in range(release(releases[-1].python[0])[1], release(releases[0].python[1])[1] + 1)]
+
+
+def published_architectures(torch: TorchBuild) -> list[str]:
+    """Those of PyTorch's own x86-64 wheel of this version, if it is one and the table has it."""
+    for one in _table().release:
+        if release(one.version)[:2] == release(torch.version)[:2] and re.fullmatch(r"[\d.]+\+cu\d+", torch.version):
+            return _table().architectures.get(one.builds.get(torch.cuda or "", ""), [])
+    return []
 
 
 def is_beyond_table(python: str, capabilities: list[str]) -> bool:

@@ -38,32 +38,92 @@ def present(fact: Fact[Value] | None) -> Value | None:
     return fact.value if fact and fact.status == "present" else None
 
 
+class Disk(Struct, kw_only=True, frozen=True):
+    purpose: str
+    path: str
+    free_bytes: int
+    total_bytes: int
+
+
+class Limits(Struct, kw_only=True, frozen=True):
+    """None is no limit, or one that is not known."""
+
+    memory_bytes: int | None = None
+    cgroup_memory_bytes: int | None = None
+    open_files: int | None = None
+    open_files_ceiling: int | None = None
+    locked_memory_bytes: int | None = None
+    shared_memory: Disk | None = None
+    disks: list[Disk] = []
+
+
 class Host(Struct, kw_only=True, frozen=True):
     system: str  # Linux, Windows or Darwin
     machine: str
     glibc: str | None = None
     shell: Shell = "sh"
     cwd: str = ""
+    home: str = ""
+    user: str = ""
     container: bool = False
+    wsl: int | None = None  # its version
     nvidia_cards: int = 0  # on the PCI bus, with or without a driver
+    amd_gpu: bool = False
     scheduler: str | None = None
     in_job: bool = False
     interfaces: list[str] = []  # those with an IP address
+    infiniband: dict[str, bool] = {}  # each adapter, and whether a port of it is active
+    missing_preloads: list[str] = []
+    wandb_login: bool = False
     variables: dict[str, str] = {}
+
+
+class Rendezvous(Struct, kw_only=True, frozen=True):
+    """MASTER_ADDR and MASTER_PORT."""
+
+    addresses: list[str] = []
+    address_error: str = ""
+    is_local: bool = True
+    port_in_use: bool = False
+    port_owner: str = ""
 
 
 class Package(Struct, kw_only=True, frozen=True):
     version: str
     location: str = ""
     summary: str = ""
+    requires: list[str] = []
+    requires_python: str | None = None
+    built_for: str | None = None  # the one CPython version that its wheel fits
 
 
 class TorchBuild(Struct, kw_only=True, frozen=True):
-    """Read from torch/version.py, without importing torch."""
+    """Read from torch's files, without importing it."""
 
     version: str
     cuda: str | None = None
     hip: str | None = None
+    oldest_gcc: int | None = None  # that its headers accept
+
+
+class Shadow(Struct, kw_only=True, frozen=True):
+    """A module that is found before another of the same name."""
+
+    module: str
+    path: str
+    through: Literal["working folder", "PYTHONPATH", "user site"]
+    hides: str | None = None  # None: a lone script with the name of a package that is not installed
+    hides_standard_library: bool = False
+    version: str | None = None
+    hidden_version: str | None = None
+
+
+class Helpers(Struct, kw_only=True, frozen=True):
+    """Megatron's compiled data set module."""
+
+    folder: str
+    name: str
+    built: list[str] = []
 
 
 class Python(Struct, kw_only=True, frozen=True):
@@ -75,9 +135,16 @@ class Python(Struct, kw_only=True, frozen=True):
     externally_managed: bool = False
     writable: bool = True
     has_ensurepip: bool = True
+    has_headers: bool = True
+    extension_suffix: str = ""
+    include_folder: str = ""
+    site_folder: str = ""
     packages: dict[str, Package] = {}  # by normalised distribution name
     modules: dict[str, str] = {}  # where `import NAME` would look
+    shadows: list[Shadow] = []
     torch: TorchBuild | None = None
+    torchvision_cuda: str | None = None  # "cpu" for a build without CUDA
+    megatron_helpers: Helpers | None = None
 
 
 class PipCommand(Struct, kw_only=True, frozen=True):
@@ -104,6 +171,9 @@ class Gpu(Struct, kw_only=True, frozen=True):
     utilization_percent: int | None = None
     temperature_celsius: int | None = None
     power_watts: float | None = None
+    uuid: str | None = None
+    uncorrected_ecc_errors: int | None = None  # since the driver was loaded
+    process_ids: list[int] = []
     error: str | None = None  # why this GPU does not answer
 
 
@@ -112,18 +182,40 @@ class Driver(Struct, kw_only=True, frozen=True):
     cuda: str | None = None
     gpus: list[Gpu] = []
     problem: DriverProblem | None = None
+    source: Literal["NVML", "nvidia-smi"] = "NVML"
 
 
 class Toolkit(Struct, kw_only=True, frozen=True):
     home: str
     version: str | None = None  # None: it has no nvcc that runs
     has_headers: bool = True
+    newest_gcc: int | None = None  # from its own host_config.h, as is the next
+    msvc_range: tuple[int, int] | None = None  # of _MSC_VER: the first accepted and the first refused
 
 
 class Toolkits(Struct, kw_only=True, frozen=True):
     selected: Toolkit | None = None  # the one that torch's extension builder would take
     selected_by: str = ""
+    on_path: Toolkit | None = None
     others: list[Toolkit] = []
+
+
+class Compiler(Struct, kw_only=True, frozen=True):
+    path: str
+    kind: Literal["gcc", "clang", "msvc", "other"]
+    version: str | None = None  # None: it does not run
+
+
+class BuildTools(Struct, kw_only=True, frozen=True):
+    compiler: Compiler | None = None  # of C++ files
+    nvcc_compiler: Compiler | None = None  # the one that nvcc hands host code to
+    other_gccs: list[Compiler] = []
+    ninja: str | None = None
+    make: str | None = None
+    has_libaio: bool = False
+    python3_config: str | None = None
+    python3_config_suffix: str | None = None
+    stale_locks: list[str] = []  # in torch's folder of just-in-time builds, held by no process here
 
 
 class Modules(Struct, kw_only=True, frozen=True):
@@ -140,6 +232,17 @@ class TorchRuntime(Struct, kw_only=True, frozen=True):
     nccl_built_for: str | None = None
     nccl_loaded: str | None = None
     nccl_library: str | None = None
+    cudnn: int | None = None
+    cudnn_error: str = ""
+    numpy_error: str = ""
+
+
+class DeepSpeedOps(Struct, kw_only=True, frozen=True):
+    prebuilt: list[str] = []
+    buildable: list[str] = []
+    unbuildable: list[str] = []
+    built_for_torch: str | None = None
+    built_for_cuda: str | None = None
 
 
 class Import(Struct, kw_only=True, frozen=True):
@@ -152,22 +255,35 @@ class Import(Struct, kw_only=True, frozen=True):
     signal: str | None = None
     imported: bool = False
     torch: TorchRuntime | None = None
+    ops: DeepSpeedOps | None = None
+
+
+class Proof(Struct, kw_only=True, frozen=True):
+    """Something that --deep really did."""
+
+    subject: str = ""  # such as the backend, or the language compiled
+    results: list[str] = []
+    failures: list[str] = []
 
 
 class Facts(Struct, kw_only=True, frozen=True):
-    """A field is None until its probe has finished."""
+    """A field is None until its probe has finished, and where that probe was not needed."""
 
     version: int = FACTS_VERSION
     target: str
     quick: bool = False
     host: Fact[Host] | None = None
+    limits: Fact[Limits] | None = None
+    rendezvous: Fact[Rendezvous] | None = None
     python: Fact[Python] | None = None
     pip_command: Fact[PipCommand] | None = None
     pip_settings: Fact[PipSettings] | None = None
     driver: Fact[Driver] | None = None
     toolkits: Fact[Toolkits] | None = None
+    build_tools: Fact[BuildTools] | None = None
     modules: Fact[Modules] | None = None
     imports: dict[str, Fact[Import]] = {}
+    proofs: dict[str, Fact[Proof]] = {}
     pending: list[str] = []  # names of the probes still running
 
 

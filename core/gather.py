@@ -1,7 +1,9 @@
 """Run the probes side by side, and hand over the Facts as they grow."""
 
+import os
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,53 +11,126 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .facts import Fact, Facts, observed, present
-from .observe.cuda import probe_driver, probe_toolkits
+from .facts import Fact, Facts, Python, observed, present
+from .libraries import LIBRARIES
+from .observe.build_tools import probe_build_tools
+from .observe.cuda import probe_toolkits
+from .observe.driver import probe_driver
 from .observe.host import probe_host
+from .observe.limits import probe_limits
 from .observe.modules import probe_modules
 from .observe.pip import probe_pip_command, probe_pip_settings
-from .observe.python import IMPORTS, probe_import, probe_python
+from .observe.python import probe_import, probe_proof, probe_python
+from .observe.rendezvous import probe_rendezvous
 
 DEFAULT_TIMEOUT = 90.0  # a first `import torch` from a cluster's file system can take a minute
+PROOFS = ("matmul", "all_reduce", "extension")
+
+# Each holds a torch of its own, and a login node limits a user's memory.
+_IMPORTS_AT_ONCE = max(2, min(4, os.cpu_count() or 1))
+# A probe's own time-out comes first. This is for one that is stuck inside this process, as on a dead NFS mount.
+_GRACE_SECONDS = 5.0
+
+_Probe = Callable[[], Fact[Any]]
 
 
-def stream_facts(python: str, *, quick: bool = False, timeout: float = DEFAULT_TIMEOUT) -> Iterator[Facts]:
-    """Yield fuller Facts after each probe. `quick` imports nothing of the target's."""
-    finished: queue.SimpleQueue[tuple[str, Fact[Any]]] = queue.SimpleQueue()
-    pending: list[str] = []
+def stream_facts(
+    python: str, *, quick: bool = False, deep: bool = False, for_build: bool = False, timeout: float = DEFAULT_TIMEOUT
+) -> Iterator[Facts]:
+    """Yield fuller Facts after each probe.
 
-    def start(name: str, probe: Callable[[], Fact[Any]]) -> None:
-        pending.append(name)
-        threading.Thread(target=lambda: finished.put((name, _guarded(probe))), daemon=True).start()
+    `quick` imports nothing of the target's, `deep` also puts torch to work, and `for_build` adds pip's settings.
+    """
+    return _Gathering(python, quick, deep, timeout).run(for_build)
 
-    # The host comes first, since every finding words its commands for that host's shell.
-    facts = Facts(target=python, quick=quick, host=_guarded(probe_host))
-    start("python", partial(probe_python, python, timeout))
-    start("driver", partial(probe_driver, timeout))
-    start("toolkits", partial(probe_toolkits, python, timeout))
-    start("modules", partial(probe_modules, timeout))
-    start("pip_command", partial(probe_pip_command, timeout))
-    start("pip_settings", partial(probe_pip_settings, python, timeout))
-    while pending:
-        name, fact = finished.get()
-        pending.remove(name)
-        if name in IMPORTS:
-            facts = replace(facts, imports={**facts.imports, name: fact})
+
+def gather_facts(
+    python: str, *, quick: bool = False, deep: bool = False, for_build: bool = False, timeout: float = DEFAULT_TIMEOUT
+) -> Facts:
+    return deque(stream_facts(python, quick=quick, deep=deep, for_build=for_build, timeout=timeout), maxlen=1)[0]
+
+
+class _Gathering:
+    def __init__(self, python: str, quick: bool, deep: bool, timeout: float) -> None:
+        self._facts = Facts(target=python, quick=quick)
+        self._timeout = timeout
+        self._finished: queue.SimpleQueue[tuple[str, Fact[Any]]] = queue.SimpleQueue()
+        self._deadlines: dict[str, float] = {}  # of the running probes
+        self._imports_waiting: list[str] = []
+        self._proofs_waiting = list(PROOFS) if deep else []
+
+    def run(self, for_build: bool) -> Iterator[Facts]:
+        python, timeout = self._facts.target, self._timeout
+        if not self._facts.quick:  # the slowest, so it starts before anyone knows that there is a torch
+            self._start("torch", partial(probe_import, python, "torch", timeout))
+        self._start("python", partial(probe_python, python, timeout))
+        self._start("driver", partial(probe_driver, timeout))
+        self._start("host", probe_host)
+        self._start("toolkits", partial(probe_toolkits, python, timeout))
+        self._start("modules", partial(probe_modules, timeout))
+        self._start("limits", probe_limits)
+        self._start("rendezvous", probe_rendezvous)
+        if for_build:
+            self._start("pip_settings", partial(probe_pip_settings, python, timeout))
+        while self._deadlines:
+            self._record(*self._next())
+            self._start_waiting()
+            # Every finding words its commands for the host's shell, so none can come before that.
+            if self._facts.host:
+                yield replace(self._facts, pending=[*self._deadlines, *self._imports_waiting])
+
+    def _start(self, name: str, probe: _Probe) -> None:
+        self._deadlines[name] = time.monotonic() + self._timeout + _GRACE_SECONDS
+        threading.Thread(target=lambda: self._finished.put((name, _guarded(probe))), daemon=True).start()
+
+    def _next(self) -> tuple[str, Fact[Any]]:
+        name, deadline = min(self._deadlines.items(), key=lambda item: item[1])
+        try:
+            while (finished := self._finished.get(timeout=max(0, deadline - time.monotonic())))[
+                0
+            ] not in self._deadlines:
+                pass  # the late answer of one that was given up on
+        except queue.Empty:
+            return name, observed("timed_out", detail=f"{self._timeout:g} s")
+        return finished
+
+    def _record(self, name: str, fact: Fact[Any]) -> None:
+        del self._deadlines[name]
+        facts = self._facts
+        if name in LIBRARIES:
+            self._facts = replace(facts, imports={name: fact, **facts.imports})  # one known to be absent stays so
+        elif name in PROOFS:
+            self._facts = replace(facts, proofs={**facts.proofs, name: fact})
         else:
-            facts = replace(facts, **{name: fact})
-        if name == "python" and not quick and (found := present(facts.python)):
-            absent: dict[str, Fact[Any]] = {one: observed("absent") for one in IMPORTS if one not in found.modules}
-            facts = replace(facts, imports=absent)
-            for module in (one for one in IMPORTS if one not in absent):
-                start(module, partial(probe_import, python, module, timeout))
-        yield replace(facts, pending=list(pending))
+            self._facts = replace(facts, **{name: fact})
+        if name == "python" and (python := present(self._facts.python)):
+            self._follow_up(python)
+
+    def _follow_up(self, python: Python) -> None:
+        self._start("build_tools", partial(probe_build_tools, python, self._timeout))
+        if python.is_shell_default:  # which `pip` is on PATH matters only for the interpreter that is on PATH too
+            self._start("pip_command", partial(probe_pip_command, python, self._timeout))
+        if not self._facts.quick:
+            absent: dict[str, Fact[Any]] = {
+                name: observed("absent") for name in LIBRARIES if name not in python.modules
+            }
+            self._facts = replace(self._facts, imports={**self._facts.imports, **absent})
+            self._imports_waiting = [name for name in LIBRARIES if name in python.modules and name != "torch"]
+
+    def _start_waiting(self) -> None:
+        python, torch = self._facts.target, self._facts.imports.get("torch")
+        if torch and torch.status == "timed_out":  # each of them would hang in it, for as long again
+            self._imports_waiting = [name for name in self._imports_waiting if not LIBRARIES[name].needs_torch]
+        while self._imports_waiting and len(self._deadlines.keys() & LIBRARIES.keys()) < _IMPORTS_AT_ONCE:
+            name = self._imports_waiting.pop(0)
+            self._start(name, partial(probe_import, python, name, self._timeout))
+        # One at a time on a quiet machine, since the all-reduce is timed.
+        if self._proofs_waiting and not self._deadlines and torch and torch.status == "present":
+            name = self._proofs_waiting.pop(0)
+            self._start(name, partial(probe_proof, python, name, self._timeout))
 
 
-def gather_facts(python: str, *, quick: bool = False, timeout: float = DEFAULT_TIMEOUT) -> Facts:
-    return deque(stream_facts(python, quick=quick, timeout=timeout), maxlen=1)[0]
-
-
-def _guarded(probe: Callable[[], Fact[Any]]) -> Fact[Any]:
+def _guarded(probe: _Probe) -> Fact[Any]:
     try:
         return probe()
     except Exception as error:  # one probe's surprise must not cost the other findings

@@ -18,8 +18,9 @@ _PROBLEMS: dict[int, DriverProblem] = {
 class Nvml:
     """Starts NVML on first use and keeps it open, since starting it takes far longer than a sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_health: bool = False) -> None:
         self._started = False
+        self._with_health = with_health
 
     def read(self) -> Fact[Driver]:
         try:
@@ -35,12 +36,12 @@ class Nvml:
         driver = Driver(
             version=_optional(pynvml.nvmlSystemGetDriverVersion),
             cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-            gpus=[_read_gpu(index) for index in range(count)],
+            gpus=[_read_gpu(index, self._with_health) for index in range(count)],
         )
         return observed("present", driver)
 
 
-def _read_gpu(index: int) -> Gpu:
+def _read_gpu(index: int, with_health: bool) -> Gpu:
     name = None
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -51,7 +52,7 @@ def _read_gpu(index: int) -> Gpu:
         capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
         rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
-        return Gpu(
+        gpu = Gpu(
             index=index,
             name=name,
             capability=f"{capability[0]}.{capability[1]}" if capability else None,
@@ -61,8 +62,20 @@ def _read_gpu(index: int) -> Gpu:
             temperature_celsius=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
             power_watts=None if milliwatts is None else milliwatts / 1000,
         )
+        return _with_health(gpu, handle) if with_health else gpu
     except pynvml.NVMLError as error:
         return Gpu(index=index, name=name, error=str(error))
+
+
+def _with_health(gpu: Gpu, handle: object) -> Gpu:
+    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    return msgspec.structs.replace(
+        gpu,
+        uuid=_optional(pynvml.nvmlDeviceGetUUID, handle),
+        uncorrected_ecc_errors=_optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        process_ids=[process.pid for process in processes],
+    )
 
 
 def _optional(query: Callable[..., Any], *arguments: object) -> Any:
@@ -76,4 +89,4 @@ def _optional(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def main(result_path: str) -> None:
-    Path(result_path).write_bytes(msgspec.json.encode(Nvml().read()))
+    Path(result_path).write_bytes(msgspec.json.encode(Nvml(with_health=True).read()))

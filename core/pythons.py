@@ -13,7 +13,7 @@ from msgspec import Struct
 from .errors import UserError
 from .facts import PythonKind
 from .processes import capture
-from .storage import absolute
+from .storage import absolute, read_if_there
 
 _INTERPRETERS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
 _CONDA_HOMES = ("miniconda3", "miniforge3", "mambaforge", "anaconda3", "micromamba", ".conda")
@@ -126,7 +126,7 @@ def _candidate_prefixes() -> Iterator[Path]:
     for folder in conda_homes:
         yield folder
         yield from _children(folder / "envs")
-    yield from (Path(line) for line in _read(home / ".conda/environments.txt").splitlines() if line.strip())
+    yield from (Path(line) for line in read_if_there(home / ".conda/environments.txt").splitlines() if line.strip())
     for folder in (Path(variables.get("PYENV_ROOT") or home / ".pyenv"), home / ".pyenv/pyenv-win"):
         yield from _children(folder / "versions")
 
@@ -134,7 +134,7 @@ def _candidate_prefixes() -> Iterator[Path]:
 def _describe(executable: Path, prefix: Path, is_shell_default: bool) -> FoundPython:
     kind: PythonKind
     if os.path.exists(prefix / "pyvenv.cfg"):
-        kind, clue = "venv", _read(prefix / "pyvenv.cfg").partition("version")[2]
+        kind, clue = "venv", read_if_there(prefix / "pyvenv.cfg").partition("version")[2]
     elif os.path.isdir(prefix / "conda-meta"):
         kind, clue = "conda", " ".join(path.name for path in prefix.glob("conda-meta/python-[0-9]*.json"))
     elif prefix.parent.name == "versions" and "pyenv" in str(prefix):
@@ -167,10 +167,3 @@ def _children(folder: Path) -> list[Path]:
             return sorted(Path(entry.path) for entry, _ in zip(entries, range(_MOST_CHILDREN), strict=False))
     except OSError:
         return []
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

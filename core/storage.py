@@ -44,6 +44,13 @@ def unused_path(path: Path) -> Path:
     return candidate
 
 
+def read_if_there(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
 def require_writable(folder: Path, purpose: str) -> None:
     """Refuse a folder that can be neither written nor made, and leave nothing behind."""
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..checks.findings import REPLACE_TORCH, TRAINING_ENV
-from ..checks.machine.imports import INSTALLABLE, missing_modules
+from ..checks.machine.missing import INSTALLABLE, missing_modules
 from ..checks.situation import Situation, release
 from ..checks.stacks import DEFAULT_STACK
 from ..core.errors import UserError
@@ -16,9 +16,8 @@ from ..core.text import join_words
 from ..core.venvs import python_in
 from .torch_choice import TorchChoice, choose_torch
 
-# The extra makes pip pick a transformers that accepts this torch. protobuf is how it reads SentencePiece models.
-_REQUIREMENTS = {"transformers": ["transformers[torch]"], "sentencepiece": ["sentencepiece", "protobuf"]}
-_PROOFS = {"transformers": "from transformers import Trainer"}
+_REQUIREMENTS = {"transformers": "transformers[torch]"}  # the extra makes pip pick one that accepts this torch
+_PROOFS = {"transformers": "from transformers import Trainer", "protobuf": "import google.protobuf"}
 _TORCH_COMPANIONS = ("torchvision", "torchaudio")
 _BUILT_AGAINST_TORCH = ("apex", "flash-attn", "xformers", "horovod", "transformer-engine")
 _PIP_ENV = {"PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -143,7 +142,7 @@ def _install_packages(executable: str, prefix: str, names: list[str], extra: lis
     # Left alone, pip would swap torch for its newest CUDA build to please one of these packages.
     pin = os.path.join(prefix, "keep-torch.txt")
     write_pin = 'import sys, importlib.metadata as m; open(sys.argv[1], "w").write("torch==" + m.version("torch"))'
-    requirements = [requirement for name in names for requirement in _REQUIREMENTS.get(name, [name])]
+    requirements = [_REQUIREMENTS.get(name, name) for name in names]
     return [
         Step(name="pin", title="Pin torch, so that pip does not swap it", argv=[executable, "-c", write_pin, pin]),
         Step(

@@ -17,12 +17,12 @@ def plan_build(
 ) -> Plan:
     """Plan for `python`, or for the folder `venv`. A working venv there is completed, not made again."""
     make_plan = find_recipe(recipe).plan
-    facts = gather_facts(find_python(python), quick=True)
+    facts = gather_facts(find_python(python), quick=True, for_build=True)
     examined = present(facts.python)
     if venv is None and examined and not can_install_into(examined):
         venv = default_venv()
     if venv and holds_venv(venv):
-        its_facts = gather_facts(str(python_in(venv)), quick=True)
+        its_facts = gather_facts(str(python_in(venv)), quick=True, for_build=True)
         if present(its_facts.python):
             facts, venv = its_facts, None
     if venv:

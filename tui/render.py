@@ -94,6 +94,10 @@ def whole_finding(finding: Finding) -> RenderableType:
     return Group(marked(finding.severity, finding.title, "bold"), finding_details(finding))
 
 
+def examining_text(pending: list[str]) -> str:
+    return f"Examining… waiting for {', '.join(name.replace('_', ' ') for name in pending)}"
+
+
 def findings_summary(findings: list[Finding]) -> str:
     """Such as "1 error, 2 warnings". Empty where there are neither."""
     counts = Counter(finding.severity for finding in findings)

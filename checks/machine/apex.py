@@ -1,4 +1,4 @@
-"""NVIDIA's apex, which is not the package of that name that pip finds."""
+"""apex: missing, built without its extensions, or the unrelated package of that name that pip finds."""
 
 from collections.abc import Iterator
 
@@ -29,9 +29,9 @@ def check_apex(situation: Situation) -> Iterator[Finding]:
             cause="`pip install apex` fetches an unrelated toolkit for the Pyramid web framework. "
             "Libraries that look for apex will import it and fail.",
             evidence=[seen(package.location, f"apex {package.version}: {package.summary}")],
-            fixes=[remove, _build(situation)],
+            fixes=[remove, build_apex(situation)],
         )
-    elif package is None and not python.modules.get("apex", "").endswith(".py"):
+    elif not situation.has("apex"):
         if needed:
             yield Finding(
                 id="apex.missing",
@@ -39,20 +39,22 @@ def check_apex(situation: Situation) -> Iterator[Finding]:
                 title="NVIDIA's apex is not installed",
                 cause=f"{situation.stack.title} needs it. `pip install apex` fetches an unrelated package.",
                 evidence=[seen(python.executable, "no package named apex")],
-                fixes=[_build(situation)],
+                fixes=[build_apex(situation)],
             )
     elif "amp_C" not in python.modules:
         yield Finding(
             id="apex.python-only",
-            severity="error" if needed else "info",
+            severity="error" if needed else "warning" if situation.uses("apex") else "info",
             title="apex is installed without its C++ and CUDA extensions",
             cause="It was built without the options that turn them on, so its fused optimizers and layers will fail.",
             evidence=[seen(python.executable, "no module named amp_C")],
-            fixes=[_build(situation)],
+            fixes=[build_apex(situation)],
         )
 
 
-def _build(situation: Situation) -> Fix:
+def build_apex(situation: Situation) -> Fix:
+    if situation.is_not_nvidia:
+        return Fix(summary="Use the apex that your GPU's maker provides, if there is one.")
     return Fix(
         summary="Build NVIDIA's apex from source, with an nvcc of exactly torch's CUDA version.",
         commands=[

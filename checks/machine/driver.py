@@ -1,4 +1,4 @@
-"""The NVIDIA driver and its GPUs."""
+"""The NVIDIA driver, through NVML or else nvidia-smi: missing, not running, mismatched or hung, and lost GPUs."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -32,8 +32,12 @@ def _working(situation: Situation, driver: Driver) -> Iterator[Finding]:
             severity="error",
             title=f"GPU {join_words([str(gpu.index) for gpu in lost])} does not answer",
             cause="The driver lists it but cannot reach it. That is a fault of the machine, not of your code.",
-            evidence=[seen("NVML", f"GPU {gpu.index}: {gpu.error}") for gpu in lost],
-            fixes=[Fix(summary="Reboot, or tell the administrator and use another node."), _KERNEL_LOG],
+            evidence=[seen(driver.source, f"GPU {gpu.index}: {gpu.error}") for gpu in lost],
+            fixes=[
+                *_restart(situation),
+                Fix(summary="Reboot, or tell the administrator and use another node."),
+                _KERNEL_LOG,
+            ],
         )
     if situation.gpus:
         counts = Counter(gpu.name or "GPU" for gpu in situation.gpus)
@@ -42,7 +46,7 @@ def _working(situation: Situation, driver: Driver) -> Iterator[Finding]:
             severity="ok",
             title=join_words([f"{count} x {name}" for name, count in counts.items()]) + f", driver {driver.version}",
             cause=f"The driver is of the CUDA {driver.cuda} generation." if driver.cuda else "",
-            evidence=[seen("NVML", _describe(gpu)) for gpu in situation.gpus],
+            evidence=[seen(driver.source, _describe(gpu)) for gpu in situation.gpus],
         )
 
 
@@ -60,10 +64,15 @@ def _no_gpu(situation: Situation, fact: Fact[Driver]) -> Iterator[Finding]:
     evidence = [seen("NVML", fact.detail or "no devices")]
     if situation.waits_for("torch") and situation.torch and (situation.torch.cuda or situation.torch.hip):
         return
-    if host.system == "Darwin" or (situation.torch and situation.torch.hip):
-        title, cause = "Apple and AMD GPUs are not examined", "Only NVIDIA's are. The other checks hold here too."
+    if situation.is_not_nvidia:
+        title, cause, evidence = "Apple and AMD GPUs are not examined", "The other checks hold here too.", []
+        if host.amd_gpu and situation.torch and not situation.torch.hip:
+            cause = "To train on this AMD GPU, torch must be a ROCm build. The installed one will use the CPU."
     elif runtime and runtime.cuda_available:
         title, cause = "NVML does not answer, though torch can use a GPU", "The monitor will show no GPU panels."
+    elif host.wsl:
+        title = f"No GPU under WSL {host.wsl}: training will use the CPU"
+        cause = "A GPU needs WSL 2 and NVIDIA's driver for Windows. Install no Linux driver inside WSL."
     elif situation.on_login_node:
         title = "No GPU here, as is usual on a login node"
         cause = f"This host has {host.scheduler}. Run the doctor inside a job to examine the GPUs."
@@ -115,7 +124,7 @@ def _no_driver(situation: Situation, fact: Fact[Driver]) -> Finding:
 
 
 def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
-    evidence = [seen("NVML", fact.detail)]
+    evidence = [seen(fact.value.source if fact.value else "driver", fact.detail)]
     if fact.value and fact.value.problem == "mismatch":
         return Finding(
             id="driver.mismatch",
@@ -131,9 +140,15 @@ def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
                 ),
             ],
         )
-    restart = (
-        [Fix(summary="Restart the container: a running one can lose its GPUs.")] if situation.host.container else []
-    )
+    if situation.host.container and "Unknown Error" in fact.detail:
+        return Finding(
+            id="driver.lost-in-container",
+            severity="error",
+            title="This container has lost its GPUs",
+            cause="A running container loses them when the host reloads its cgroups, as on `systemctl daemon-reload`.",
+            evidence=evidence,
+            fixes=[*_restart(situation), Fix(summary="If they stay away, check the host.", commands=["nvidia-smi"])],
+        )
     return Finding(
         id="driver.unresponsive",
         severity="error",
@@ -142,5 +157,13 @@ def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
         else "The NVIDIA driver reports an error",
         cause="The GPUs could not be listed, and the driver's answer does not say why.",
         evidence=evidence,
-        fixes=[*restart, Fix(summary="See whether NVIDIA's own tool fails too.", commands=["nvidia-smi"]), _KERNEL_LOG],
+        fixes=[
+            *_restart(situation),
+            Fix(summary="See whether NVIDIA's own tool fails too.", commands=["nvidia-smi"]),
+            _KERNEL_LOG,
+        ],
     )
+
+
+def _restart(situation: Situation) -> list[Fix]:
+    return [Fix(summary="Restart the container: a running one can lose its GPUs.")] if situation.host.container else []

@@ -1,9 +1,9 @@
-"""Loaded environment modules, against each other and against torch."""
+"""Lmod and Environment Modules: the loaded CUDA against torch's, and a cuDNN or NCCL left over from another."""
 
 import re
 from collections.abc import Iterator
 
-from ...core.facts import present
+from ...core.facts import Modules, present
 from ...core.text import join_words
 from ..findings import Finding, Fix, seen
 from ..situation import Situation, release
@@ -31,8 +31,19 @@ def switch_cuda_module(situation: Situation, wanted: str, *, exact: bool = False
     # Lmod would swap by itself, but Environment Modules refuses a second version.
     stale = [name for name in reversed(modules.loaded) if _cuda_version(name) or _is_for_other_cuda(name, wanted)]
     unload = [situation.command("module", "unload", *stale)] if stale else []
-    load = situation.command("module", "load", fitting[-1])
+    load = situation.command("module", "load", fitting[-1], *_successors(modules, stale, offered[fitting[-1]]))
     return Fix(summary=f"Load this site's CUDA {offered[fitting[-1]]} module.", commands=[*unload, load])
+
+
+def _successors(modules: Modules, stale: list[str], cuda: str) -> list[str]:
+    """For each stale cuDNN or NCCL, the site's module of that library for this CUDA."""
+    offered = {
+        found[1].lower(): name
+        for name in sorted(modules.available, key=lambda name: cuda in name)  # the exact version last, so it stays
+        if (found := _BUILT_FOR_CUDA.search(name)) and not _is_for_other_cuda(name, cuda)
+    }
+    libraries = (found[1].lower() for name in stale if (found := _BUILT_FOR_CUDA.search(name)))
+    return [offered[library] for library in libraries if library in offered]
 
 
 def _is_for_other_cuda(module: str, cuda: str) -> bool:
@@ -64,13 +75,16 @@ def check_modules(situation: Situation) -> Iterator[Finding]:
         return
     cuda = loaded_cuda or wanted
     if cuda and (stale := [name for name in modules.loaded if _is_for_other_cuda(name, cuda)]):
+        successors = _successors(modules, stale, cuda)
+        commands = [situation.command("module", "unload", *stale)]
+        commands += [situation.command("module", "load", *successors)] if successors else []
         yield Finding(
             id="modules.leftover",
             severity="warning" if wanted else "info",
             title=f"Loaded for another CUDA than {cuda}: {join_words(stale)}",
             cause="Swapping a CUDA module leaves its companions loaded, and their libraries can be picked up.",
             evidence=evidence,
-            fixes=[Fix(summary="Unload what is left over.", commands=[situation.command("module", "unload", *stale)])],
+            fixes=[Fix(summary="Unload what is left over.", commands=commands)],
         )
         return
     title = f"Modules loaded: {', '.join(modules.loaded)}" if modules.loaded else "No modules are loaded"

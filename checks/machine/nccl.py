@@ -1,9 +1,8 @@
-"""NCCL, which carries the traffic between GPUs."""
+"""The NCCL that really loads and its version, and LD_PRELOAD."""
 
 from collections.abc import Iterator
 
-from ...core.shell import unset_variable
-from ..findings import REPLACE_TORCH, Finding, Fix, seen
+from ..findings import REPLACE_TORCH, Finding, seen
 from ..situation import Situation, release
 
 
@@ -19,8 +18,7 @@ def check_nccl_library(situation: Situation) -> Iterator[Finding]:
     forcing = [name for name in ("LD_PRELOAD", "LD_LIBRARY_PATH") if name in situation.host.variables]
     is_torchs_own = "/nvidia/nccl/" in (runtime.nccl_library or "") and "LD_PRELOAD" not in forcing
     if forcing and not is_torchs_own:
-        unset = unset_variable(forcing[0], situation.host.shell)
-        fix = Fix(summary=f"Take it out of {forcing[0]}, or unload the module that put it there.", commands=[unset])
+        fix = situation.unset(forcing[0], f"Take it out of {forcing[0]}, or unload the module that put it there.")
     else:
         fix = situation.recipe_fix(REPLACE_TORCH, "Install torch afresh, with the NCCL that belongs to it.")
     yield Finding(
@@ -33,33 +31,13 @@ def check_nccl_library(situation: Situation) -> Iterator[Finding]:
     )
 
 
-def check_nccl_interface(situation: Situation) -> Iterator[Finding]:
-    host = situation.host
-    setting = host.variables.get("NCCL_SOCKET_IFNAME")
-    if not setting or not host.interfaces or situation.waits_for("python", "driver"):
-        return
-    if any(_selects(setting, interface) for interface in host.interfaces):
-        return
-    # A login node's interfaces are not the compute nodes', and CPU torch has no NCCL.
-    matters = situation.torch_cuda and not situation.on_login_node
-    yield Finding(
-        id="nccl.no-interface",
-        severity="info" if not matters else "error" if len(situation.gpus) > 1 else "warning",
-        title=f"NCCL_SOCKET_IFNAME={setting} matches no network interface here",
-        cause='Distributed training on this host would stop with "no socket interface found".',
-        evidence=[*situation.variables("NCCL_SOCKET_IFNAME"), seen("interfaces", " ".join(host.interfaces))],
-        fixes=[
-            Fix(
-                summary="Let NCCL choose, or name one of the interfaces above.",
-                commands=[unset_variable("NCCL_SOCKET_IFNAME", host.shell)],
-            )
-        ],
-    )
-
-
-def _selects(setting: str, interface: str) -> bool:
-    """NCCL's user guide: a list of prefixes; a leading ^ excludes them, and = makes them whole names."""
-    names = setting.removeprefix("^")
-    listed = [name.partition(":")[0] for name in names.removeprefix("=").split(",") if name]
-    matches = interface in listed if names.startswith("=") else interface.startswith(tuple(listed))
-    return matches != setting.startswith("^")
+def check_preload(situation: Situation) -> Iterator[Finding]:
+    if missing := situation.host.missing_preloads:
+        yield Finding(
+            id="preload.missing",
+            severity="warning",
+            title=f"LD_PRELOAD names {missing[0]}, which does not exist",
+            cause="The loader complains at the start of every program, and goes on without it.",
+            evidence=situation.variables("LD_PRELOAD"),
+            fixes=[situation.unset("LD_PRELOAD", "Correct the path, or unset it.")],
+        )

@@ -1,11 +1,11 @@
-"""The interpreter and its pip."""
+"""The interpreter: whether it starts, its kind, and its version against the torch builds that suit the machine."""
 
 from collections.abc import Iterator
 
 from ...core.facts import Fact, Python
-from ...core.shell import unset_variable
-from ..findings import TRAINING_ENV, Finding, Fix, seen
+from ..findings import Finding, Fix, seen
 from ..situation import Situation, release
+from ..torch_builds import cpu_builds, cuda_builds, is_beyond_table, known_pythons
 
 _KINDS = {"venv": "a venv", "conda": "a conda environment", "pyenv": "pyenv", "system": "the system"}
 _OLDEST_CURRENT = (3, 10)  # for torch 2.9 and later: see data/torch_releases.toml
@@ -17,15 +17,10 @@ def check_python(situation: Situation) -> Iterator[Finding]:
         return
     if python is None:
         yield _unusable(situation, fact)
-    elif release(python.version) < _OLDEST_CURRENT and python.torch is None:
-        yield Finding(
-            id="python.old",
-            severity="warning",
-            title=f"Python {python.version} limits you to old releases of torch",
-            cause="torch 2.9 and later need Python 3.10. Older releases work, but lack the newest GPUs.",
-            evidence=[seen("interpreter", python.executable)],
-            fixes=[Fix(summary="Make the training environment from Python 3.10 or later.")],
-        )
+    elif python.torch is None and situation.waits_for("driver"):
+        return
+    elif python.torch is None and (unsuitable := _unsuitable_version(situation, python)):
+        yield unsuitable
     else:
         yield Finding(
             id="python.ok",
@@ -33,6 +28,67 @@ def check_python(situation: Situation) -> Iterator[Finding]:
             title=f"Python {python.version}, from {_KINDS[python.kind]}",
             evidence=[seen("interpreter", python.executable)],
         )
+
+
+def check_activation(situation: Situation) -> Iterator[Finding]:
+    python, variables = situation.python, situation.host.variables
+    name = "VIRTUAL_ENV" if "VIRTUAL_ENV" in variables else "CONDA_PREFIX"
+    active = variables.get(name, "").rstrip("/\\")
+    # Another environment in front of the active one is a choice; a bare interpreter there is an accident.
+    if not (python and python.is_shell_default and active) or python.kind in ("venv", "conda"):
+        return
+    if not python.executable.startswith(active):
+        yield Finding(
+            id="python.not-the-active-one",
+            severity="warning",
+            title=f"{active} is activated, but `python` is {python.executable}",
+            cause="The environment was moved or has no Python, or a module loaded later put another first on PATH.",
+            evidence=situation.variables(name),
+            fixes=[Fix(summary="Activate it again, after loading modules. A moved venv must be made afresh.")],
+        )
+
+
+def _unsuitable_version(situation: Situation, python: Python) -> Finding | None:
+    """For an interpreter that has yet to get its torch."""
+    evidence = [seen("interpreter", python.executable)]
+    if is_beyond_table(python.version, []):
+        return Finding(
+            id="python.unknown",
+            severity="info",
+            title=f"Python {python.version} is newer than trainwright's table of torch builds",
+            cause=f"Whether torch has a build for it is unknown. The table ends at Python {known_pythons()[-1]}.",
+            evidence=evidence,
+        )
+    capabilities = [gpu.capability for gpu in situation.gpus if gpu.capability]
+    driver_cuda = situation.driver.cuda if situation.driver else None
+
+    def has_build(version: str) -> bool:
+        host = situation.host
+        return bool(
+            cuda_builds(host, version, driver_cuda, capabilities) if situation.gpus else cpu_builds(host, version)
+        )
+
+    suitable = list(filter(has_build, known_pythons()))
+    if suitable and not has_build(python.version):
+        too_new = release(python.version) > release(suitable[-1])
+        return Finding(
+            id="python.too-new" if too_new else "python.too-old",
+            severity="error",
+            title=f"Python {python.version} is too {'new' if too_new else 'old'} for any torch that suits this machine",
+            cause="This driver, GPU or glibc limits the torch releases, and none of those is built for this Python.",
+            evidence=[*evidence, seen("machine", f"glibc {situation.host.glibc}, driver for CUDA {driver_cuda}")],
+            fixes=[Fix(summary=f"Make the training environment from Python {suitable[0]} to {suitable[-1]}.")],
+        )
+    if release(python.version) >= _OLDEST_CURRENT:
+        return None
+    return Finding(
+        id="python.old",
+        severity="warning",
+        title=f"Python {python.version} limits you to old releases of torch",
+        cause="torch 2.9 and later need Python 3.10. Older releases work, but lack the newest GPUs.",
+        evidence=evidence,
+        fixes=[Fix(summary="Make the training environment from Python 3.10 or later.")],
+    )
 
 
 def _unusable(situation: Situation, fact: Fact[Python]) -> Finding:
@@ -47,10 +103,7 @@ def _unusable(situation: Situation, fact: Fact[Python]) -> Finding:
             fixes=[Fix(summary="Choose Python 3.10 or later with --python. On a cluster, load a Python module.")],
         )
     suspects = [name for name in ("PYTHONHOME", "PYTHONPATH") if name in situation.host.variables]
-    fixes = [
-        Fix(summary=f"Try again without {name}.", commands=[unset_variable(name, situation.host.shell)])
-        for name in suspects
-    ]
+    fixes = [situation.unset(name, f"Try again without {name}.") for name in suspects]
     fixes.append(Fix(summary="See what it says by itself.", commands=[situation.command(target, "-c", "import site")]))
     return Finding(
         id="python.broken",
@@ -59,60 +112,4 @@ def _unusable(situation: Situation, fact: Fact[Python]) -> Finding:
         cause="It could not run a script that uses only the standard library, so nothing in it was examined.",
         evidence=[seen(target, fact.detail), *situation.variables(*suspects)],
         fixes=fixes,
-    )
-
-
-def check_pip(situation: Situation) -> Iterator[Finding]:
-    python, command = situation.python, situation.facts.pip_command
-    if python is None or command is None:
-        return
-    own = python.packages.get("pip")
-    use_module = Fix(summary="Call pip through the interpreter.", commands=[situation.pip("--version")])
-    # Which `pip` is on PATH matters only for the interpreter that is on PATH too.
-    if python.is_shell_default and command.value and own and command.value.location != own.location:
-        yield Finding(
-            id="pip.other-python",
-            severity="warning",
-            title="`pip` installs into another Python than `python`",
-            cause="What you install with a bare `pip` will not be importable here.",
-            evidence=[
-                seen(command.value.path, f"pip from {command.value.location}"),
-                seen(python.executable, f"pip from {own.location}"),
-            ],
-            fixes=[use_module],
-        )
-    elif python.is_shell_default and own and command.status in ("failed", "timed_out"):
-        yield Finding(
-            id="pip.broken",
-            severity="warning",
-            title="The `pip` command does not work",
-            cause="Its script names an interpreter by path, which breaks when an environment is moved or removed.",
-            evidence=[seen("pip --version", command.detail)],
-            fixes=[use_module],
-        )
-    elif python.externally_managed:
-        yield Finding(
-            id="pip.externally-managed",
-            severity="info",
-            title="pip may not install into this Python",
-            cause="It is marked as externally managed (PEP 668), so packages belong in a venv.",
-            evidence=[seen("interpreter", python.executable)],
-            fixes=[situation.recipe_fix(TRAINING_ENV, "Make a training environment.")],
-        )
-    elif own is None:
-        yield _missing_pip(situation, python)
-    else:
-        yield Finding(id="pip.ok", severity="ok", title=f"pip {own.version}", evidence=[seen("pip", own.location)])
-
-
-def _missing_pip(situation: Situation, python: Python) -> Finding:
-    stranger = situation.facts.pip_command and situation.facts.pip_command.value if python.is_shell_default else None
-    ensure = Fix(summary="Add pip.", commands=[situation.command(python.executable, "-m", "ensurepip")])
-    return Finding(
-        id="pip.other-python" if stranger else "pip.missing",
-        severity="warning" if stranger else "info",
-        title="`pip` installs into another Python than `python`" if stranger else "This Python has no pip",
-        cause="This Python has no pip of its own, which is usual for an environment made by uv.",
-        evidence=[seen(stranger.path, f"pip from {stranger.location}")] if stranger else [],
-        fixes=[ensure] if python.has_ensurepip else [Fix(summary="Install your distribution's python3-venv package.")],
     )

@@ -1,4 +1,4 @@
-"""The CUDA toolkit that would compile extensions, against the CUDA that torch was built with.
+"""Every nvcc, CUDA_HOME and CUDA_PATH, and the toolkit's version against torch's CUDA.
 
 torch (2.13, cpp_extension.py) and DeepSpeed (0.20, op_builder/builder.py) refuse another major version.
 apex (setup.py, December 2026) refuses another minor version too.
@@ -7,7 +7,6 @@ apex (setup.py, December 2026) refuses another minor version too.
 from collections.abc import Iterator
 
 from ...core.facts import Toolkit, Toolkits, present
-from ...core.shell import set_variable
 from ..findings import Finding, Fix, seen
 from ..situation import Situation, release
 from .modules import switch_cuda_module
@@ -20,7 +19,7 @@ _ONLY_FOR_BUILDS = (
 
 def check_toolkit(situation: Situation) -> Iterator[Finding]:
     toolkits, wanted = present(situation.facts.toolkits), situation.torch_cuda
-    if toolkits is None or wanted is None or situation.waits_for("modules"):
+    if toolkits is None or wanted is None or situation.is_not_nvidia or situation.waits_for("modules"):
         return
     toolkit = toolkits.selected
     if toolkit is None or toolkit.version is None:
@@ -29,9 +28,10 @@ def check_toolkit(situation: Situation) -> Iterator[Finding]:
     evidence = [
         seen(_SELECTED_BY.get(toolkits.selected_by, toolkits.selected_by), f"{toolkit.home}: nvcc {toolkit.version}"),
         seen("torch/version.py", f"cuda = {wanted}"),
+        *(seen("also here", f"{other.home}: nvcc {other.version}") for other in toolkits.others),
     ]
     other_major = release(toolkit.version)[0] != release(wanted)[0]
-    if other_major or (toolkit.version != wanted and _must_build_apex(situation)):
+    if other_major or (toolkit.version != wanted and situation.must_build_apex):
         yield Finding(
             id="toolkit.mismatch",
             severity=situation.if_compiling("error"),
@@ -62,15 +62,30 @@ def check_toolkit(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _must_build_apex(situation: Situation) -> bool:
-    return "apex" in situation.stack.modules and not (situation.python and "amp_C" in situation.python.modules)
+def check_toolkit_choice(situation: Situation) -> Iterator[Finding]:
+    """Builds go by CUDA_HOME, while Makefiles and people go by the nvcc on PATH."""
+    toolkits = present(situation.facts.toolkits)
+    if not (toolkits and toolkits.selected and toolkits.selected.version and situation.torch_cuda):
+        return
+    selected, on_path = toolkits.selected, toolkits.on_path
+    by_path = next((one for one in toolkits.others if one.home == situation.host.variables.get("CUDA_PATH")), None)
+    for name, other in (("the nvcc on PATH", on_path), ("CUDA_PATH", by_path)):
+        if other and other.version and other.version != selected.version:
+            yield Finding(
+                id="toolkit.two-versions",
+                severity="info",
+                title=f"{toolkits.selected_by} is CUDA {selected.version}, but {name} is {other.version}",
+                cause=f"torch's builds take {toolkits.selected_by}, whatever `nvcc --version` says.",
+                evidence=[seen(toolkits.selected_by, selected.home), seen(name, other.home)],
+            )
+            return
 
 
 def _missing(situation: Situation, toolkits: Toolkits, wanted: str) -> Finding:
     toolkit = toolkits.selected
     return Finding(
         id="toolkit.missing",
-        severity="error" if _must_build_apex(situation) else situation.if_compiling("warning"),
+        severity="error" if situation.must_build_apex else situation.if_compiling("warning"),
         title=f"torch takes {toolkit.home} for the CUDA toolkit, but it has no working nvcc"
         if toolkit
         else "There is no CUDA toolkit",
@@ -81,7 +96,7 @@ def _missing(situation: Situation, toolkits: Toolkits, wanted: str) -> Finding:
 
 
 def _get_toolkit(situation: Situation, toolkits: Toolkits, wanted: str) -> list[Fix]:
-    exact = _must_build_apex(situation)
+    exact = situation.must_build_apex
 
     def fits(toolkit: Toolkit) -> bool:
         same_major = release(toolkit.version)[0] == release(wanted)[0]
@@ -89,6 +104,9 @@ def _get_toolkit(situation: Situation, toolkits: Toolkits, wanted: str) -> list[
 
     fixes = [module] if (module := switch_cuda_module(situation, wanted, exact=exact)) else []
     if found := sorted(filter(fits, toolkits.others), key=lambda toolkit: toolkit.version != wanted):
-        point = set_variable("CUDA_HOME", found[0].home, situation.host.shell)
-        fixes.append(Fix(summary=f"Use the CUDA {found[0].version} toolkit that is on this machine.", commands=[point]))
+        fixes.append(
+            situation.export(
+                f"Use the CUDA {found[0].version} toolkit that is on this machine.", CUDA_HOME=found[0].home
+            )
+        )
     return fixes or [Fix(summary=f"Install CUDA toolkit {wanted} from NVIDIA, and set CUDA_HOME to its folder.")]

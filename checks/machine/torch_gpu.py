@@ -1,25 +1,13 @@
-"""Whether this torch can use these GPUs."""
+"""torch against the GPUs: a CPU-only build, a driver too old for its CUDA, an architecture that it lacks, cuDNN."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ...core.facts import Driver, TorchBuild, TorchRuntime
-from ...core.shell import unset_variable
 from ...core.text import join_words
-from ..findings import REPLACE_TORCH, Finding, Fix, seen
+from ..findings import REPLACE_TORCH, Evidence, Finding, Fix, seen
 from ..situation import Situation, release
-
-
-def runs_on(architectures: Iterable[str], capability: str) -> bool:
-    """CUDA's rule: sm_XY runs on X.Y and later minors of X; compute_XY (PTX) on anything later."""
-    gpu = release(capability)
-    for name in architectures:
-        if found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
-            built = (int(found[2]), int(found[3]))
-            reaches_later_majors = found[1] == "compute" and not found[4]
-            if built == gpu or (found[4] != "a" and built <= gpu and (built[0] == gpu[0] or reaches_later_majors)):
-                return True
-    return False
+from ..torch_builds import is_beyond_table, published_architectures, runs_on
+from .visible_devices import visible_gpus
 
 
 def check_torch_on_gpu(situation: Situation) -> Iterator[Finding]:
@@ -33,35 +21,77 @@ def check_torch_on_gpu(situation: Situation) -> Iterator[Finding]:
             severity="error",
             title=f"torch {torch.version} is a CPU-only build, but this machine has a GPU",
             cause="This build holds no CUDA code, so training would run on the CPU without a word.",
-            evidence=[seen("torch/version.py", "cuda = None"), seen("NVML", f"GPU: {situation.gpus[0].name}")],
+            evidence=[seen("torch/version.py", "cuda = None"), seen(driver.source, f"GPU: {situation.gpus[0].name}")],
             fixes=[replace],
         )
     elif situation.waits_for("torch"):
         return
     elif runtime and runtime.cuda_available:
-        yield _judge_kernels(torch, runtime, replace)
+        evidence = seen("torch.cuda.get_arch_list()", " ".join(runtime.architectures))
+        count = len(runtime.capabilities)
+        title = f"torch can use {'the GPU' if count == 1 else f'{count} GPUs'}, with CUDA {torch.cuda}"
+        lacking = _lacks_kernels(torch, runtime.architectures, runtime.capabilities, evidence, replace)
+        yield lacking or Finding(id="torch.gpu-ok", severity="ok", title=title, evidence=[evidence])
     # A newer minor version of the driver's major runs: NVIDIA's "minor version compatibility".
     elif driver.cuda and release(torch.cuda)[0] > release(driver.cuda)[0]:
         yield _driver_too_old(torch, driver, runtime, replace)
-    elif runtime:
-        yield _unavailable(situation, driver, runtime)
+    elif lacking := _lacks_kernels_by_table(situation, torch, replace):
+        yield lacking
+    # With every GPU hidden, or one lost, other checks have named the cause.
+    elif runtime and visible_gpus(situation) and len(situation.gpus) == len(driver.gpus):
+        yield _unavailable(situation, runtime)
 
 
-def _judge_kernels(torch: TorchBuild, runtime: TorchRuntime, replace: Fix) -> Finding:
-    evidence = [seen("torch.cuda.get_arch_list()", " ".join(runtime.architectures))]
-    lacking = sorted({one for one in runtime.capabilities if not runs_on(runtime.architectures, one)})
-    if lacking and runtime.architectures:
-        return Finding(
-            id="torch.architecture",
-            severity="error",
-            title=f"torch {torch.version} has no kernels for compute capability {join_words(lacking)}",
-            cause='Each build covers some GPU generations. This one will fail with "no kernel image is available".',
-            evidence=evidence,
-            fixes=[replace],
+def check_cudnn(situation: Situation) -> Iterator[Finding]:
+    runtime = situation.torch_runtime
+    if runtime is None or not situation.torch_cuda:
+        return
+    if runtime.cudnn_error:
+        on_path = "LD_LIBRARY_PATH" in situation.host.variables
+        leave_out = situation.unset(
+            "LD_LIBRARY_PATH", "Take the other cuDNN out of LD_LIBRARY_PATH, or unload its module."
         )
-    count = len(runtime.capabilities)
-    title = f"torch can use {'the GPU' if count == 1 else f'{count} GPUs'}, with CUDA {torch.cuda}"
-    return Finding(id="torch.gpu-ok", severity="ok", title=title, evidence=evidence)
+        afresh = situation.recipe_fix(REPLACE_TORCH, "Install torch afresh, with the cuDNN that belongs to it.")
+        yield Finding(
+            id="cudnn.incompatible",
+            severity="error" if situation.gpus else "warning",
+            title="torch refuses the cuDNN that it loaded",
+            cause="Another copy came before torch's own, another package replaced that, or it has dropped this GPU.",
+            evidence=[
+                seen("torch.backends.cudnn", runtime.cudnn_error),
+                *situation.variables("LD_LIBRARY_PATH", "LD_PRELOAD"),
+            ],
+            fixes=[leave_out, afresh] if on_path else [afresh],
+        )
+    elif runtime.cudnn:
+        major, rest = divmod(runtime.cudnn, 10000 if runtime.cudnn >= 90000 else 1000)  # the encoding changed with 9
+        yield Finding(id="cudnn.ok", severity="ok", title=f"cuDNN {major}.{rest // 100}.{rest % 100} loads with torch")
+
+
+def _lacks_kernels_by_table(situation: Situation, torch: TorchBuild, replace: Fix) -> Finding | None:
+    """For when torch could not be asked."""
+    capabilities = [gpu.capability for gpu in visible_gpus(situation) if gpu.capability]
+    if situation.host.machine != "x86_64" or is_beyond_table("3", capabilities):
+        return None
+    architectures = published_architectures(torch)
+    evidence = seen("PyTorch's release matrix", " ".join(architectures))
+    return _lacks_kernels(torch, architectures, capabilities, evidence, replace)
+
+
+def _lacks_kernels(
+    torch: TorchBuild, architectures: list[str], capabilities: list[str], evidence: Evidence, replace: Fix
+) -> Finding | None:
+    lacking = sorted({one for one in capabilities if not runs_on(architectures, one)})
+    if not (lacking and architectures):
+        return None
+    return Finding(
+        id="torch.architecture",
+        severity="error",
+        title=f"torch {torch.version} has no kernels for compute capability {join_words(lacking)}",
+        cause='Each build covers some GPU generations. This one will fail with "no kernel image is available".',
+        evidence=[evidence],
+        fixes=[replace],
+    )
 
 
 def _driver_too_old(torch: TorchBuild, driver: Driver, runtime: TorchRuntime | None, replace: Fix) -> Finding:
@@ -73,29 +103,15 @@ def _driver_too_old(torch: TorchBuild, driver: Driver, runtime: TorchRuntime | N
         cause=f"A CUDA {major} build needs a driver of the CUDA {major} generation or later.",
         evidence=[
             seen("torch/version.py", f"{torch.version}, cuda = {torch.cuda}"),
-            seen("NVML", f"driver {driver.version}, CUDA {driver.cuda}"),
+            seen(driver.source, f"driver {driver.version}, CUDA {driver.cuda}"),
             *([seen("torch.cuda.init()", runtime.cuda_error)] if runtime and runtime.cuda_error else []),
         ],
         fixes=[replace, Fix(summary=f"Or upgrade the NVIDIA driver to one for CUDA {major}.")],
     )
 
 
-def _unavailable(situation: Situation, driver: Driver, runtime: TorchRuntime) -> Finding:
+def _unavailable(situation: Situation, runtime: TorchRuntime) -> Finding:
     evidence = [seen("torch.cuda.init()", runtime.cuda_error or "no devices")]
-    visible = situation.host.variables.get("CUDA_VISIBLE_DEVICES")
-    # CUDA stops reading the list at its first invalid entry.
-    first = (visible or "").split(",")[0].strip()
-    indexes = [str(gpu.index) for gpu in driver.gpus]
-    names_a_gpu = first.startswith(("GPU-", "MIG-")) or first in indexes
-    if visible is not None and not names_a_gpu:
-        return Finding(
-            id="torch.gpus-hidden",
-            severity="warning" if first in ("", "-1") else "error",
-            title="CUDA_VISIBLE_DEVICES hides every GPU from torch",
-            cause=f"It names none of this machine's GPUs, which are: {', '.join(indexes)}.",
-            evidence=[*situation.variables("CUDA_VISIBLE_DEVICES"), *evidence],
-            fixes=[Fix(summary="Unset it.", commands=[unset_variable("CUDA_VISIBLE_DEVICES", situation.host.shell)])],
-        )
     ask = situation.command(situation.facts.target, "-c", "import torch; torch.cuda.init()")
     return Finding(
         id="torch.cuda-unavailable",

@@ -1,31 +1,18 @@
-"""Facts about the NVIDIA driver and the CUDA toolkits."""
+"""Facts about the CUDA toolkits."""
 
 import glob
 import os
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-import msgspec
-
-from ..facts import Driver, Fact, Toolkit, Toolkits, observed
-from ..processes import capture, environment_for, own_command
+from ..facts import Fact, Toolkit, Toolkits, observed
+from ..processes import capture, environment_for
+from ..storage import read_if_there
 
 _WINDOWS_HOMES = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*"
 _USUAL_HOMES = ("/usr/local/cuda*", "/opt/cuda*", _WINDOWS_HOMES)
-
-
-def probe_driver(timeout: float) -> Fact[Driver]:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result")
-        outcome = capture(own_command("core.nvml", str(result)), timeout)
-        if result.exists():
-            return msgspec.json.decode(result.read_bytes(), type=Fact[Driver])
-    if outcome.exit_code is None:
-        return observed("timed_out", detail=f"NVML gave no answer in {timeout:g} s")
-    return observed("failed", Driver(problem="other"), outcome.output.strip()[-500:] or "NVML crashed")
 
 
 def probe_toolkits(python: str, timeout: float) -> Fact[Toolkits]:
@@ -33,15 +20,21 @@ def probe_toolkits(python: str, timeout: float) -> Fact[Toolkits]:
     on_path = [found for folder in path.split(os.pathsep) if (found := shutil.which("nvcc", path=folder))]
     selected_home, selected_by = _home_that_torch_takes(on_path)
     homes = [os.path.dirname(os.path.dirname(nvcc)) for nvcc in on_path]
+    homes += filter(None, [os.environ.get("CUDA_PATH")])
     homes += [home for pattern in _USUAL_HOMES for home in sorted(glob.glob(pattern))]
     # /usr/local/cuda is usually a link to a numbered folder; the later, numbered name stays.
-    distinct = {os.path.realpath(home): home for home in homes}
-    selected = None
-    if selected_home:
-        distinct.pop(os.path.realpath(selected_home), None)
-        selected = _examine(selected_home, timeout)
-    others = [toolkit for home in distinct.values() if (toolkit := _examine(home, timeout)).version]
-    return observed("present", Toolkits(selected=selected, selected_by=selected_by, others=others))
+    distinct = {os.path.realpath(home): home for home in filter(None, [*homes, selected_home])}
+    toolkits = {real: _examine(home, timeout) for real, home in distinct.items()}
+    selected = toolkits[os.path.realpath(selected_home)] if selected_home else None
+    return observed(
+        "present",
+        Toolkits(
+            selected=selected,
+            selected_by=selected_by,
+            on_path=toolkits[os.path.realpath(homes[0])] if on_path else None,
+            others=[toolkit for toolkit in toolkits.values() if toolkit.version and toolkit is not selected],
+        ),
+    )
 
 
 def _home_that_torch_takes(on_path: list[str]) -> tuple[str | None, str]:
@@ -59,6 +52,15 @@ def _examine(home: str, timeout: float) -> Toolkit:
         release = re.search(r"release (\d+\.\d+)", capture([os.path.join(home, "bin", "nvcc"), "-V"], timeout).output)
     except OSError:
         release = None
-    folders = ("include", "targets/*/include")  # conda keeps the headers under targets/
-    has_headers = any(glob.glob(f"{glob.escape(home)}/{folder}/cuda_runtime.h") for folder in folders)
-    return Toolkit(home=home, version=release[1] if release else None, has_headers=has_headers)
+    # conda keeps the headers under targets/.
+    includes = [Path(home, "include"), *Path(home).glob("targets/*/include")]
+    bounds = "".join(read_if_there(folder / "crt/host_config.h") for folder in includes)
+    gcc = re.search(r"gcc versions later than (\d+)", bounds)
+    msvc = re.search(r"#if _MSC_VER < (\d+) \|\| _MSC_VER >= (\d+)", bounds)
+    return Toolkit(
+        home=home,
+        version=release[1] if release else None,
+        has_headers=any(os.path.exists(folder / "cuda_runtime.h") for folder in includes),
+        newest_gcc=int(gcc[1]) if gcc else None,
+        msvc_range=(int(msvc[1]), int(msvc[2])) if msvc else None,
+    )

@@ -9,17 +9,22 @@ import tempfile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ..facts import Fact, PipCommand, PipSettings, observed
+from ..facts import Fact, PipCommand, PipSettings, Python, observed
 from ..processes import capture
 from ..text import mask_passwords
 
 _SECTIONS = ("global", "install", ":env:")  # a later one overrides an earlier one
 
 
-def probe_pip_command(timeout: float) -> Fact[PipCommand]:
+def probe_pip_command(python: Python, timeout: float) -> Fact[PipCommand]:
     path = shutil.which("pip") or shutil.which("pip3")
     if path is None:
         return observed("absent")
+    # pip takes a third of a second to start, which is not needed where its script names this very interpreter.
+    with open(path, "rb") as script:
+        names_python = os.fsencode(os.path.dirname(python.executable) + os.sep) in script.read(1024)
+    if names_python and "pip" in python.packages:
+        return observed("present", PipCommand(path=path, location=python.packages["pip"].location))
     try:
         outcome = capture([path, "--version"], timeout)
     except OSError as error:

@@ -8,29 +8,19 @@ from typing import Any
 
 import msgspec
 
-from ..facts import Fact, Import, Python, observed
+from ..facts import Fact, Import, Proof, Python, observed
+from ..libraries import LIBRARIES, ONLY_LOCATED
 from ..processes import Outcome, capture, environment_for, signal_name
 from ..pythons import is_shell_python
 from ..text import mask_passwords
 
-# Each module that is really imported, with the names to pull from it where its own import is lazy.
-IMPORTS: dict[str, tuple[str, ...]] = {
-    "torch": (),
-    "transformers": ("AutoTokenizer", "AutoModelForCausalLM", "Trainer"),
-    "accelerate": (),
-    "sentencepiece": (),
-    "deepspeed": (),
-    "apex": (),
-    "horovod": (),
-}
-_ONLY_LOCATED = ("pip", "megatron", "amp_C", "apex_C")
 _SCRIPTS = Path(__file__).parent.with_name("probes")
 _STACK_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 
 def probe_python(executable: str, timeout: float) -> Fact[Python]:
     with tempfile.TemporaryDirectory() as folder:
-        outcome, result = _run_script(executable, "describe_python.py", folder, [*IMPORTS, *_ONLY_LOCATED], timeout)
+        outcome, result = _run_script(executable, "describe_python.py", folder, [*LIBRARIES, *ONLY_LOCATED], timeout)
     if outcome.exit_code is None:
         return observed("timed_out", detail=f"no answer in {timeout:g} s")
     if not result:
@@ -45,7 +35,7 @@ def probe_python(executable: str, timeout: float) -> Fact[Python]:
 def probe_import(executable: str, module: str, timeout: float) -> Fact[Import]:
     with tempfile.TemporaryDirectory() as folder:
         stack_file = Path(folder, "stack")
-        arguments = [str(stack_file), str(timeout), module, *IMPORTS[module]]
+        arguments = [str(stack_file), str(timeout), module, *LIBRARIES[module].parts]
         # The script ends itself at the time-out, saying where it was. The margin is for one that cannot.
         outcome, result = _run_script(executable, "try_import.py", folder, arguments, timeout + 2)
         stack = stack_file.read_text(errors="replace") if stack_file.exists() else ""
@@ -61,6 +51,18 @@ def probe_import(executable: str, module: str, timeout: float) -> Fact[Import]:
     if outcome.exit_code < 0:
         value = msgspec.structs.replace(value, signal=signal_name(-outcome.exit_code))
     return observed("failed", value, _last_lines(outcome.output) or f"exit code {outcome.exit_code}")
+
+
+def probe_proof(executable: str, proof: str, timeout: float) -> Fact[Proof]:
+    with tempfile.TemporaryDirectory() as folder:
+        outcome, result = _run_script(executable, "prove.py", folder, [proof], timeout)
+    value = msgspec.convert(result, Proof)
+    if outcome.exit_code is None:
+        return observed("timed_out", value, f"no end in {timeout:g} s")
+    if outcome.exit_code == 0 and not value.failures:
+        return observed("present" if value.results else "absent", value)
+    ending = signal_name(-outcome.exit_code) if outcome.exit_code < 0 else f"exit code {outcome.exit_code}"
+    return observed("failed", value, _last_lines(outcome.output) or ending)
 
 
 def _run_script(

@@ -10,9 +10,9 @@ import sys
 
 # The user's own `python` would look in the working folder first. Our imports must come from the standard library.
 USERS_PATH = sys.path[:] if getattr(sys.flags, "safe_path", False) else [os.getcwd(), *sys.path[1:]]
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
 if __name__ == "__main__":
-    STANDARD_LIBRARY = os.path.dirname(os.__file__)
-    sys.path[:] = sorted(USERS_PATH, key=lambda entry: not entry.startswith((STANDARD_LIBRARY, sys.base_exec_prefix)))
+    sys.path[:] = [STANDARD_LIBRARY, *(entry for entry in sys.path if entry.endswith(("lib-dynload", "DLLs")))]
 
 import importlib.util  # noqa: E402
 import re  # noqa: E402
@@ -21,6 +21,14 @@ import sysconfig  # noqa: E402
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+# Those that torch or transformers import, and that people give their own scripts the names of.
+STANDARD_MODULES_THAT_MATTER = """
+argparse ast base64 calendar code collections copy csv dataclasses datetime decimal email enum fractions glob hashlib
+html http inspect json keyword logging multiprocessing numbers operator pickle platform profile queue random re secrets
+select signal socket statistics string struct subprocess tempfile threading timeit token tokenize traceback types typing
+unittest uuid warnings weakref
+"""
 
 
 def read_text(path: str, limit: int) -> str:
@@ -31,25 +39,92 @@ def read_text(path: str, limit: int) -> str:
         return ""
 
 
-def installed_packages() -> dict[str, dict[str, str]]:
+def read_header(path: str) -> list[tuple[str, str]]:
+    """The fields of a metadata file, without the README that follows them."""
+    fields = []
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            for line in file:
+                if line == "\n":
+                    break
+                name, _, value = line.partition(": ")
+                fields.append((name, value.strip()))
+    except OSError:
+        pass
+    return fields
+
+
+def packages_in(folder: str) -> dict[str, dict[str, Any]]:
     # Not importlib.metadata: it parses every README, and one damaged entry stops it.
-    packages: dict[str, dict[str, str]] = {}
-    for folder in USERS_PATH:
-        try:
-            entries = sorted(os.listdir(folder))
-        except OSError:
+    packages: dict[str, dict[str, Any]] = {}
+    for entry in list_folder(folder):
+        if not entry.endswith((".dist-info", ".egg-info")) or entry.startswith("~"):
             continue
-        for entry in entries:
-            if not entry.endswith((".dist-info", ".egg-info")) or entry.startswith("~"):
-                continue
-            path = os.path.join(folder, entry)
-            candidates = (os.path.join(path, "METADATA"), os.path.join(path, "PKG-INFO"), path)
-            header = next(filter(None, (read_text(candidate, 4096) for candidate in candidates)), "")
-            fields = dict(reversed(re.findall(r"^(Name|Version|Summary): *(.*)", header, re.MULTILINE)))
-            if "Name" in fields and "Version" in fields:
-                package = {"version": fields["Version"], "location": folder, "summary": fields.get("Summary", "")}
-                packages.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), package)
+        path = os.path.join(folder, entry)
+        candidates = (os.path.join(path, "METADATA"), os.path.join(path, "PKG-INFO"), path)
+        header = next(filter(None, map(read_header, candidates)), [])
+        fields = dict(header)
+        if "Name" in fields and "Version" in fields:
+            wheel = re.search(r"^Tag: cp3(\d+)-cp3", read_text(os.path.join(path, "WHEEL"), 2048), re.MULTILINE)
+            packages[re.sub(r"[-_.]+", "-", fields["Name"]).lower()] = {
+                "version": fields["Version"],
+                "location": folder,
+                "summary": fields.get("Summary", ""),
+                # Without the URL of a direct reference, which can hold a token.
+                "requires": [re.sub(r" ?@ ?\S+", "", value) for name, value in header if name == "Requires-Dist"],
+                "requires_python": fields.get("Requires-Python"),
+                "built_for": wheel and f"3.{wheel[1]}",
+            }
     return packages
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def users_folders() -> dict[str, str]:
+    """The folders that come before the environment's own, and how each got there."""
+    import site
+
+    folders = {site.USER_SITE: "user site"} if site.ENABLE_USER_SITE and site.USER_SITE else {}
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    folders.update({os.path.abspath(entry): "PYTHONPATH" for entry in entries if entry})
+    folders[os.getcwd()] = "working folder"
+    own = (STANDARD_LIBRARY, sysconfig.get_paths()["purelib"])
+    return {folder: through for folder, through in folders.items() if folder in USERS_PATH and folder not in own}
+
+
+def provider(folder: str, module: str) -> str | None:
+    paths = (os.path.join(folder, module, "__init__.py"), os.path.join(folder, module + ".py"))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def find_shadows(watched: list[str], packages: dict[str, dict[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+    shadows: dict[str, dict[str, Any]] = {}
+    for folder, through in users_folders().items():
+        later = USERS_PATH[USERS_PATH.index(folder) + 1 :]
+        for module in [*watched, *STANDARD_MODULES_THAT_MATTER.split()]:
+            path = provider(folder, module)
+            if path is None:
+                continue
+            hidden = [(place, provider(place, module)) for place in later]
+            hidden = [one for one in hidden if one[1] and os.path.realpath(one[1]) != os.path.realpath(path)]
+            place, hides = hidden[0] if hidden else ("", None)
+            if hides or (module in watched and path.endswith(module + ".py")):
+                name = module.replace("_", "-")
+                shadows[module] = {
+                    "module": module,
+                    "path": path,
+                    "through": through,
+                    "hides": hides,
+                    "hides_standard_library": place == STANDARD_LIBRARY,
+                    "version": packages[folder].get(name, {}).get("version"),
+                    "hidden_version": packages.get(place, {}).get(name, {}).get("version"),
+                }
+    return list(shadows.values())
 
 
 def locate(module: str) -> str | None:
@@ -63,12 +138,33 @@ def locate(module: str) -> str | None:
     return spec.origin or next(iter(spec.submodule_search_locations or []), None)
 
 
-def torch_build(origin: str | None) -> dict[str, str] | None:
-    source = read_text(os.path.join(os.path.dirname(origin), "version.py"), 8192) if origin else ""
-    fields = dict(
-        re.findall(r"^(?:__)?(version|cuda|hip)(?:__)?(?::[^=\n]+)? *= *['\"]([^'\"]+)", source, re.MULTILINE)
-    )
-    return fields if "version" in fields else None
+def read_beside(origin: str | None, name: str) -> str:
+    return read_text(os.path.join(os.path.dirname(origin), name), 8192) if origin else ""
+
+
+def torch_build(origin: str | None) -> dict[str, Any] | None:
+    assignment = r"^(?:__)?(version|cuda|hip)(?:__)?(?::[^=\n]+)? *= *['\"]([^'\"]+)"
+    build: dict[str, Any] = dict(re.findall(assignment, read_beside(origin, "version.py"), re.MULTILINE))
+    if "202002L" in read_beside(origin, "include/ATen/ATen.h"):
+        build["oldest_gcc"] = 11  # the first whose C++20 mode reports that figure
+    elif needed := re.search(r"We need GCC (\d+)", read_beside(origin, "include/c10/util/C++17.h")):
+        build["oldest_gcc"] = int(needed[1])
+    return build if "version" in build else None
+
+
+def torchvision_cuda(origin: str | None) -> str | None:
+    label = re.search(r"__version__ = '[^'+]+\+(?:cpu|cu(\d+)(\d))'", read_beside(origin, "version.py"))
+    return label and (f"{label[1]}.{label[2]}" if label[1] else "cpu")
+
+
+def megatron_helpers(origin: str | None) -> dict[str, Any] | None:
+    root = origin and (origin if os.path.isdir(origin) else os.path.dirname(origin))
+    for place in ("data", "core/datasets") if root else ():
+        folder = os.path.join(root or "", place)
+        if module := re.search(r"PYBIND11_MODULE\((\w+)", read_text(os.path.join(folder, "helpers.cpp"), 1 << 20)):
+            built = [name for name in list_folder(folder) if re.fullmatch(module[1] + r"(\..*(so|pyd))?", name)]
+            return {"folder": folder, "name": module[1], "built": built}
+    return None
 
 
 def kind() -> str:
@@ -83,6 +179,7 @@ def kind() -> str:
 def describe(modules: list[str]) -> dict[str, Any]:
     paths = sysconfig.get_paths()
     site = paths["purelib"]
+    packages = {folder: packages_in(folder) for folder in USERS_PATH}
     description: dict[str, Any] = {
         "executable": sys.executable,
         "version": ".".join(map(str, sys.version_info[:3])),
@@ -91,12 +188,19 @@ def describe(modules: list[str]) -> dict[str, Any]:
         "externally_managed": kind() != "venv" and os.path.exists(os.path.join(paths["stdlib"], "EXTERNALLY-MANAGED")),
         "writable": os.access(site if os.path.exists(site) else sys.prefix, os.W_OK),
         "has_ensurepip": locate("ensurepip") is not None,
-        "packages": installed_packages(),
+        "has_headers": os.path.exists(os.path.join(paths["include"], "Python.h")),
+        "include_folder": paths["include"],
+        "site_folder": site,
+        "extension_suffix": sysconfig.get_config_var("EXT_SUFFIX") or "",
+        "packages": {name: one for folder in reversed(USERS_PATH) for name, one in packages[folder].items()},
+        "shadows": find_shadows(modules, packages),
     }
     sys.path[:] = USERS_PATH
     found = {module: locate(module) for module in modules}
     description["modules"] = {module: origin for module, origin in found.items() if origin}
     description["torch"] = torch_build(found.get("torch"))
+    description["torchvision_cuda"] = torchvision_cuda(found.get("torchvision"))
+    description["megatron_helpers"] = megatron_helpers(found.get("megatron"))
     return description
 
 

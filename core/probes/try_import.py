@@ -1,6 +1,6 @@
 """Really import one module, as the user's own script would.
 
-Usage: try_import.py RESULT_FILE STACK_FILE SECONDS MODULE [NAME...]
+Usage: try_import.py RESULT_FILE STACK_FILE SECONDS MODULE [PART...]
 
 Only modules that Python has already loaded come before the import, so whatever shadows one for the user does here too.
 """
@@ -59,6 +59,11 @@ def describe_torch(torch: Any) -> dict[str, Any]:
     import warnings
 
     runtime: dict[str, Any] = {}
+    if "numpy" in sys.modules:
+        try:
+            torch.zeros(1).numpy()
+        except Exception as error:
+            runtime["numpy_error"] = str(error)
     if not (torch.version.cuda or getattr(torch.version, "hip", None)):
         return runtime
     with warnings.catch_warnings(record=True):
@@ -70,13 +75,45 @@ def describe_torch(torch: Any) -> dict[str, Any]:
             runtime["architectures"] = torch.cuda.get_arch_list()
         except Exception as error:
             runtime["cuda_error"] = str(error).strip()[:2000]
+    try:
+        runtime["cudnn"] = torch.backends.cudnn.version()
+    except Exception as error:
+        runtime["cudnn_error"] = str(error).strip()[:2000]
     with contextlib.suppress(Exception):  # a build without NCCL, as on Windows
         runtime["nccl_built_for"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
         runtime.update(loaded_nccl())
     return runtime
 
 
-def main(result_path: str, stack_path: str, seconds: str, name: str, *names: str) -> None:
+def describe_ops() -> dict[str, Any]:
+    """What `ds_report` would list."""
+    info = sys.modules["deepspeed.git_version_info"]
+    __import__("deepspeed.ops.op_builder.all_ops")
+    ops: dict[str, Any] = {"prebuilt": [], "buildable": [], "unbuildable": []}
+    for name, builder in sys.modules["deepspeed.ops.op_builder.all_ops"].ALL_OPS.items():
+        try:
+            state = "prebuilt" if info.installed_ops.get(name) else "buildable" if builder.is_compatible() else None
+        except Exception:
+            state = None
+        if "not_implemented" not in name:
+            ops[state or "unbuildable"].append(name)
+    built_for = info.torch_info
+    return {**ops, "built_for_torch": built_for.get("version"), "built_for_cuda": built_for.get("cuda_version")}
+
+
+def use(module: Any, part: str) -> None:
+    """`Trainer` is an attribute that loads lazily; `+amp_C` is a further module, wanted only if it is there."""
+    if not part.startswith("+"):
+        getattr(module, part)
+        return
+    try:
+        __import__(part[1:])
+    except ModuleNotFoundError as error:
+        if error.name not in (part[1:], "google", "google.protobuf"):
+            raise
+
+
+def main(result_path: str, stack_path: str, seconds: str, name: str, *parts: str) -> None:
     def report(result: dict[str, Any]) -> None:
         with open(result_path, "w") as file:
             file.write(ascii(result))
@@ -91,13 +128,18 @@ def main(result_path: str, stack_path: str, seconds: str, name: str, *names: str
     try:
         __import__(name)
         module = sys.modules[name]
-        for lazy_name in names:
-            getattr(module, lazy_name)
+        for part in parts:
+            use(module, part)
         version = getattr(module, "__version__", None)
         result = {"imported": True, "version": version and str(version), "file": getattr(module, "__file__", None)}
         if name == "torch":
             report(result)  # so that a crash in CUDA is not blamed on the import
             result["torch"] = describe_torch(module)
+        elif name == "deepspeed":
+            import contextlib
+
+            with contextlib.suppress(Exception):  # its internals are no promise
+                result["ops"] = describe_ops()
     except BaseException as error:
         result.update(describe_error(first_of_chain(error)))
     report(result)

@@ -1,4 +1,4 @@
-"""`doctor` and `explain`."""
+"""`doctor`, `explain` and `report`."""
 
 import os
 
@@ -7,7 +7,7 @@ import click
 from ...checks.findings import Finding, has_error
 from ...checks.stacks import STACKS
 from ...core.errors import UserError
-from .output import FINE, FOUND_ERROR, console, json_option, print_findings, print_json, python_option
+from .output import FINE, FOUND_ERROR, json_option, print_findings, print_json, python_option
 
 stack_option = click.option(
     "--for", "stack", type=click.Choice(list(STACKS)), help="What you train with. Default: what is installed."
@@ -18,44 +18,86 @@ stack_option = click.option(
 @python_option
 @stack_option
 @click.option("--quick", is_flag=True, help="Import nothing of the target's.")
+@click.option("--deep", is_flag=True, help="Also try a matrix product, an all-reduce and a compiled extension.")
 @click.option("--timeout", type=click.FloatRange(0, 86400, min_open=True), metavar="SECONDS", help="For each probe.")
-@click.option("--save", metavar="FILE", help="Save the facts, to be judged elsewhere.")
+@click.option("--save", metavar="FILE", help="Save the facts, to be judged elsewhere or compared later.")
 @click.option("--from", "saved", metavar="FILE", help="Judge saved facts in place of this machine.")
+@click.option("--compare", metavar="FILE", help="Also list what has changed since these saved facts.")
 @json_option
 def doctor(
     python: str | None,
     stack: str | None,
     quick: bool,
+    deep: bool,
     timeout: float | None,
     save: str | None,
     saved: str | None,
+    compare: str | None,
     as_json: bool,
 ) -> int:
     """Examine this machine and one of its Pythons.
 
     Example: trainwright doctor --python .venv --for deepspeed
     """
-    from ...checks.doctor import diagnose
     from ...core.facts import load_facts, save_facts
-    from ...core.gather import DEFAULT_TIMEOUT, gather_facts
-    from ...core.pythons import find_python
     from ...core.storage import absolute, require_writable
+    from .examining import examine, print_changes
 
-    if saved and (save or python or quick):
+    if saved and (save or python or quick or deep):
         raise UserError(
-            "--from judges facts that were gathered already, so it goes without --save, --python and --quick."
+            "--from judges facts that are gathered already, so it takes no --save, --python, --quick or --deep."
         )
+    if quick and deep:
+        raise UserError("--quick and --deep exclude each other.")
     if save:
         require_writable(absolute(save).parent, "the saved facts")
-    if saved:
-        facts = load_facts(absolute(saved))
-    else:
-        target = find_python(python)
-        with console(stderr=True).status("Examining…"):
-            facts = gather_facts(target, quick=quick, timeout=timeout or DEFAULT_TIMEOUT)
+    earlier = load_facts(absolute(compare)) if compare else None
+    facts = load_facts(absolute(saved)) if saved else examine(python, stack, quick=quick, deep=deep, timeout=timeout)
     if save:
         save_facts(facts, absolute(save))
-    return _report(diagnose(facts, stack), as_json)
+
+    from ...checks.compare import compare_facts
+    from ...checks.doctor import diagnose
+
+    findings = diagnose(facts, stack)
+    if earlier is None:
+        return _report(findings, as_json)
+    changes = compare_facts(earlier, facts)
+    exit_code = _report(findings, as_json, changes=changes)
+    if not as_json:
+        print_changes(changes, compare or "")
+    return exit_code
+
+
+@click.command()
+@click.argument("name", metavar="[RUN]", required=False)
+@python_option
+@stack_option
+@click.option("--from", "saved", metavar="FILE", help="Report saved facts in place of this machine.")
+@json_option
+def report(name: str | None, python: str | None, stack: str | None, saved: str | None, as_json: bool) -> int:
+    """Write Markdown for a bug report, without names, addresses or tokens. Read it before you post it.
+
+    Example: trainwright report > report.md
+    """
+    from ...checks.doctor import diagnose
+    from ...checks.report import write_report
+    from ...core.facts import load_facts
+    from ...core.runs import find_run
+    from ...core.storage import absolute
+    from ..reports import run_account
+    from .examining import examine
+
+    run = find_run(name) if name else None
+    trained_with = run.plan().python if run else None
+    python = python or (trained_with if trained_with and os.path.exists(trained_with) else None)
+    facts = load_facts(absolute(saved)) if saved else examine(python, stack)
+    markdown = write_report(facts, diagnose(facts, stack), run_account(run) if run else None)
+    if as_json:
+        print_json({"markdown": markdown})
+    else:
+        print(markdown, end="")
+    return FINE
 
 
 @click.command()
@@ -87,15 +129,15 @@ def explain(sources: tuple[str, ...], here: bool, python: str | None, as_json: b
     findings += explain_logs(logs, python=target, shell=users_shell())
     if here:
         from ...checks.doctor import diagnose
-        from ...core.gather import gather_facts
+        from .examining import examine
 
-        findings += [one for one in diagnose(gather_facts(target)) if one.severity in ("error", "warning")]
+        findings += [one for one in diagnose(examine(target, None)) if one.severity in ("error", "warning")]
     return _report(worst_first(findings), as_json, all_clear="No error found in the log")
 
 
-def _report(findings: list[Finding], as_json: bool, all_clear: str = "No problems found") -> int:
+def _report(findings: list[Finding], as_json: bool, all_clear: str = "No problems found", **more_json: object) -> int:
     if as_json:
-        print_json({"findings": findings})
+        print_json({"findings": findings, **more_json})
     else:
         from ..render import findings_summary
 
@@ -104,4 +146,4 @@ def _report(findings: list[Finding], as_json: bool, all_clear: str = "No problem
     return FOUND_ERROR if has_error(findings) else FINE
 
 
-COMMANDS = (doctor, explain)
+COMMANDS = (doctor, explain, report)

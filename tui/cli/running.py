@@ -133,7 +133,7 @@ def watch(name: str | None, as_json: bool) -> int:
     Example: trainwright watch train.log
     """
     from ...core.facts import present
-    from ...core.observe.cuda import probe_driver
+    from ...core.observe.driver import probe_driver
     from ...core.progress import Progress
     from ...core.runs import Run
     from ...core.watching import Watcher, find_target

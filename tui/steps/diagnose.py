@@ -11,13 +11,13 @@ from textual.widgets import Button, OptionList, Static
 
 from ...checks.doctor import diagnose, diagnose_before_new_venv
 from ...checks.findings import Finding, first_recipe
-from ...checks.machine.imports import missing_modules
+from ...checks.machine.missing import missing_modules
 from ...checks.situation import Situation
 from ...core.facts import Facts
 from ...core.gather import stream_facts
 from ...core.pythons import find_python
 from ..background import Job
-from ..render import findings_summary, marked, plain, runnable, short_path, whole_finding
+from ..render import examining_text, findings_summary, marked, plain, runnable, short_path, whole_finding
 from ..widgets.choice_list import ChoiceList
 from .base import Choices, Step
 
@@ -32,8 +32,9 @@ class DiagnoseStep(Step):
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f", "fix", "Fix"),
-        Binding("c", "copy", "Copy command"),
-        Binding("r", "examine", "Examine again"),
+        Binding("c", "copy", "Copy"),
+        Binding("r", "examine", "Again"),
+        Binding("d", "examine(True)", "Deep"),
     ]
 
     def __init__(self, choices: Choices) -> None:
@@ -64,12 +65,12 @@ class DiagnoseStep(Step):
     def _subject(self) -> tuple[object, ...]:
         return self.choices.python, self.choices.new_venv, self.choices.stack, self.choices.builds_done
 
-    def action_examine(self) -> None:
+    def action_examine(self, deep: bool = False) -> None:
         self._examined = self._subject()
         python, new_venv, stack = self.choices.python, self.choices.new_venv, self.choices.stack
 
         def examine() -> Iterator[tuple[Facts, list[Finding]]]:
-            for facts in stream_facts(find_python(python), quick=new_venv is not None):
+            for facts in stream_facts(find_python(python), quick=new_venv is not None, deep=deep):
                 yield (
                     facts,
                     diagnose_before_new_venv(facts, stack, str(new_venv)) if new_venv else diagnose(facts, stack),
@@ -95,7 +96,7 @@ class DiagnoseStep(Step):
         self.is_complete = not facts.pending
         self._list(findings)
         if facts.pending:
-            verdict = f"Examining… waiting for {', '.join(name.replace('_', ' ') for name in facts.pending)}"
+            verdict = examining_text(facts.pending)
         else:
             self.choices.missing[facts.target] = missing_modules(Situation(facts, "transformers"))
             next_step = "shows the fix" if first_recipe(findings) else "goes on to training"

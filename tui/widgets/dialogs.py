@@ -19,7 +19,7 @@ Answer = TypeVar("Answer")
 
 _STEPS = {
     "1 Python": "Choose an environment, or a new one, and what you train with.",
-    "2 Diagnose": "Findings, worst first. f fixes, c copies, r examines again.",
+    "2 Diagnose": "Worst first. f fixes, c copies, r repeats, d runs deep tests.",
     "3 Fix": "Read the plan, then run it. Nothing changes until you do.",
     "4 Pipeline": "Pick data and a preset, and launch.",
     "5 Monitor": "s stops, r resumes, o opens another run, l shows the log.",

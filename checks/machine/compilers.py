@@ -1,0 +1,174 @@
+"""A C++ compiler that suits torch and nvcc (gcc or MSVC), ninja, Python's headers, and stale JIT locks."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from ...core.facts import BuildTools, Compiler, Toolkit, present
+from ..findings import Finding, Fix, seen
+from ..situation import Situation, release
+from ..tables import read_tables
+
+_LOCKS_THAT_OUTLIVE = (2, 14)  # from this torch on, the lock goes with its process
+
+
+@cache
+def _newest_gcc_by_cuda() -> dict[str, int]:
+    return dict(read_tables("nvcc_compilers.toml")[0]["newest_gcc"])
+
+
+def check_compiler(situation: Situation) -> Iterator[Finding]:
+    tools = present(situation.facts.build_tools)
+    if tools is None or situation.waits_for("toolkits", "modules"):
+        return
+    compiler, toolkits = tools.compiler, present(situation.facts.toolkits)
+    toolkit = toolkits.selected if toolkits and situation.torch_cuda else None
+    oldest = (situation.torch.oldest_gcc if situation.torch else None) or 0
+    newest = (toolkit.newest_gcc or _newest_gcc_by_cuda().get(toolkit.version or "")) if toolkit else None
+    flags = " ".join(value for name, value in situation.host.variables.items() if name.startswith("NVCC_"))
+    host_compiler = tools.nvcc_compiler if "allow-unsupported-compiler" not in flags else None
+    if compiler is None or compiler.version is None:
+        if situation.stack.compiles or compiler:
+            yield _missing(situation, compiler)
+    elif compiler.kind == "gcc" and release(compiler.version)[0] < oldest:
+        yield Finding(
+            id="compiler.too-old",
+            severity=situation.if_compiling("error"),
+            title=f"gcc {compiler.version} is too old for this torch's headers",
+            cause=f"Extensions for it need gcc {oldest} or later.",
+            evidence=[seen(compiler.path, f"gcc {compiler.version}")],
+            fixes=[_another_gcc(situation, tools, oldest, newest)],
+        )
+    elif (
+        toolkit
+        and newest
+        and host_compiler
+        and host_compiler.kind == "gcc"
+        and release(host_compiler.version)[0] > newest
+    ):
+        yield Finding(
+            id="compiler.too-new",
+            severity=situation.if_compiling("error"),
+            title=f"gcc {host_compiler.version} is too new for CUDA toolkit {toolkit.version}",
+            cause=f'That nvcc accepts gcc up to {newest}, and stops with "unsupported GNU version".',
+            evidence=[
+                seen(host_compiler.path, f"gcc {host_compiler.version}"),
+                seen(toolkit.home, f"nvcc {toolkit.version}"),
+            ],
+            fixes=[_another_gcc(situation, tools, oldest, newest)],
+        )
+    elif toolkit and host_compiler and _msvc_is_refused(host_compiler, toolkit):
+        first, refused = toolkit.msvc_range or (0, 0)
+        yield Finding(
+            id="compiler.msvc",
+            severity=situation.if_compiling("error"),
+            title=f"CUDA toolkit {toolkit.version} does not accept MSVC {host_compiler.version}",
+            cause='nvcc stops with "unsupported Microsoft Visual Studio version".',
+            evidence=[seen(host_compiler.path, f"MSVC {host_compiler.version}")],
+            fixes=[Fix(summary=f"In Visual Studio, add a toolset from 14.{first % 100} to 14.{refused % 100 - 1}.")],
+        )
+    elif situation.stack.compiles:
+        name = f"{compiler.kind} {compiler.version}" if compiler.kind != "other" else compiler.path
+        yield Finding(
+            id="compiler.ok", severity="ok", title=f"C++ compiler: {name}", evidence=[seen("path", compiler.path)]
+        )
+
+
+def _msvc_is_refused(compiler: Compiler, toolkit: Toolkit) -> bool:
+    version = release(compiler.version)
+    if compiler.kind != "msvc" or toolkit.msvc_range is None or len(version) < 2:
+        return False
+    return 1900 + version[1] not in range(*toolkit.msvc_range)
+
+
+def _missing(situation: Situation, compiler: Compiler | None) -> Finding:
+    ways = {
+        "Windows": "Install Visual Studio Build Tools, with its C++ workload.",
+        "Darwin": "Install Apple's command line tools with xcode-select --install.",
+    }
+    install = Fix(
+        summary=ways.get(situation.host.system, "Install g++ (on Debian, build-essential), or load a gcc module.")
+    )
+    chosen = situation.variables("CXX")
+    return Finding(
+        id="compiler.missing",
+        severity=situation.if_compiling("warning"),
+        title=f"The C++ compiler {compiler.path} does not run" if compiler else "There is no C++ compiler",
+        cause="Extensions, DeepSpeed's ops and torch.compile are compiled on this machine.",
+        evidence=chosen or [seen("PATH", "no c++")],
+        fixes=[situation.unset("CXX", "Correct CXX, or unset it.")] if chosen else [install],
+    )
+
+
+def _another_gcc(situation: Situation, tools: BuildTools, oldest: int, newest: int | None) -> Fix:
+    def fits(version: str | None) -> bool:
+        return max(oldest, 1) <= release(version)[0] <= (newest or 999)
+
+    if found := max(
+        (one for one in tools.other_gccs if fits(one.version)), key=lambda one: release(one.version), default=None
+    ):
+        return situation.export(
+            f"Use gcc {found.version}, which is here.", CC=found.path.replace("g++-", "gcc-"), CXX=found.path
+        )
+    modules = present(situation.facts.modules)
+    offered = (
+        [name for name in modules.available if name.lower().startswith("gcc/") and fits(name[4:])] if modules else []
+    )
+    if offered:
+        use = situation.export("", CC="gcc", CXX="g++").commands
+        return Fix(summary="Load this site's gcc.", commands=[situation.command("module", "load", offered[-1]), *use])
+    span = (
+        f"from {oldest} to {newest}" if oldest and newest else f"{newest} or older" if newest else f"{oldest} or later"
+    )
+    return Fix(summary=f"Install gcc {span}, and set CC and CXX to it.")
+
+
+def check_build_helpers(situation: Situation) -> Iterator[Finding]:
+    tools, python = present(situation.facts.build_tools), situation.python
+    if tools is None or python is None:
+        return
+    if tools.stale_locks and (python.torch is None or release(python.torch.version) < _LOCKS_THAT_OUTLIVE):
+        remove = "del" if situation.host.system == "Windows" else "rm"
+        yield Finding(
+            id="build.stale-lock",
+            severity=situation.if_compiling("error") if situation.stack_is_chosen else "error",
+            title="A killed build left a lock file that will hang the next run",
+            cause="torch waits silently, and for ever, for the lock of a just-in-time extension to go away.",
+            evidence=[seen(lock, "no process here has it open") for lock in tools.stale_locks],
+            fixes=[
+                Fix(
+                    summary="Remove it, unless another node is building now.",
+                    commands=[situation.command(remove, *tools.stale_locks)],
+                )
+            ],
+        )
+    if not python.has_headers:
+        package = "python{}.{}-dev".format(*release(python.version))
+        yield Finding(
+            id="build.no-python-headers",
+            severity=situation.if_compiling("warning"),
+            title=f"Python {python.version} has no C headers",
+            cause="Extensions, and Triton's kernels at run time, fail to compile for want of Python.h.",
+            evidence=[seen(python.executable, "no Python.h in its include folder")],
+            fixes=[
+                Fix(
+                    summary="Install them (on Fedora and RHEL, python3-devel).",
+                    commands=[f"sudo apt install {package}"],
+                )
+            ],
+        )
+    if tools.ninja is None and "deepspeed" in situation.stack.required and situation.has("deepspeed"):
+        has_package = "ninja" in python.packages
+        reinstall = ("--force-reinstall",) if has_package else ()
+        yield Finding(
+            id="build.no-ninja",
+            severity="warning",
+            title="ninja is installed, but its program is not on PATH" if has_package else "ninja is not installed",
+            cause="DeepSpeed compiles its ops on first use, by running ninja.",
+            evidence=[seen("PATH", "no ninja")],
+            fixes=[
+                Fix(
+                    summary="Install it, and put the folder that pip names on PATH.",
+                    commands=[situation.pip("install", *reinstall, "ninja")],
+                )
+            ],
+        )

@@ -1,0 +1,48 @@
+"""DeepSpeed: which ops can be built, prebuilt ones for another torch, and libaio."""
+
+from collections.abc import Iterator
+
+from ...core.facts import present
+from ..findings import Finding, Fix, seen
+from ..situation import Situation, release
+
+
+def check_deepspeed_ops(situation: Situation) -> Iterator[Finding]:
+    imported, torch = present(situation.facts.imports.get("deepspeed")), situation.torch
+    tools = present(situation.facts.build_tools)
+    if not (imported and imported.ops and torch and situation.uses("deepspeed")):
+        return
+    ops = imported.ops
+    groups = {"prebuilt": ops.prebuilt, "built on first use": ops.buildable, "unavailable": ops.unbuildable}
+    evidence = [seen(state, ", ".join(names)) for state, names in groups.items() if names]
+    # OpBuilder.load refuses a prebuilt op unless torch's major and minor are those it was built with.
+    if ops.prebuilt and release(ops.built_for_torch)[:2] not in ((0,), (0, 0), release(torch.version)[:2]):
+        again = situation.pip(
+            "install", "--force-reinstall", "--no-deps", "--no-cache-dir", f"deepspeed=={imported.version}"
+        )
+        yield Finding(
+            id="deepspeed.ops-for-other-torch",
+            severity="error",
+            title=f"DeepSpeed's ops were prebuilt for torch {ops.built_for_torch}, but torch is {torch.version}",
+            cause="It imports, and then refuses to load them when training starts.",
+            evidence=evidence,
+            fixes=[Fix(summary="Install it afresh. Its ops are then built on first use.", commands=[again])],
+        )
+        return
+    usable = len(ops.prebuilt) + len(ops.buildable)
+    yield Finding(
+        id="deepspeed.ops",
+        severity="info" if ops.unbuildable else "ok",
+        title=f"DeepSpeed rates {usable} of its {usable + len(ops.unbuildable)} ops as usable here",
+        cause="An op matters only if your config asks for it." if ops.unbuildable else "",
+        evidence=evidence,
+    )
+    if "async_io" in ops.unbuildable and tools and not tools.has_libaio and situation.host.system == "Linux":
+        yield Finding(
+            id="deepspeed.no-libaio",
+            severity="info",
+            title="libaio is not installed, so DeepSpeed cannot offload to NVMe",
+            cause="Nothing else needs it, and DeepSpeed's warnings about async_io are harmless.",
+            evidence=[seen("include path", "no libaio.h")],
+            fixes=[Fix(summary="For NVMe offload, install it.", commands=["sudo apt install libaio-dev"])],
+        )

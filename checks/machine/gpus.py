@@ -1,0 +1,64 @@
+"""Each GPU's state: ECC errors, memory held by others, and bf16."""
+
+from collections.abc import Iterator
+
+from ...core.facts import Gpu
+from ...core.text import format_bytes, join_words
+from ..findings import Finding, Fix, seen
+from ..situation import Situation, release
+from .visible_devices import visible_gpus
+
+_BUSY_SHARE = 0.5  # a desktop and its browser stay well below this
+
+
+def _numbers(gpus: list[Gpu]) -> str:
+    return join_words([str(gpu.index) for gpu in gpus])
+
+
+def _is_busy(gpu: Gpu) -> bool:
+    return bool(gpu.memory_total_bytes) and (gpu.memory_used_bytes or 0) > _BUSY_SHARE * (gpu.memory_total_bytes or 0)
+
+
+def check_gpus(situation: Situation) -> Iterator[Finding]:
+    gpus = visible_gpus(situation)
+    if faulty := [gpu for gpu in gpus if gpu.uncorrected_ecc_errors]:
+        yield Finding(
+            id="gpu.ecc",
+            severity="error",
+            title=f"GPU {_numbers(faulty)} has had uncorrectable ECC memory errors",
+            cause="That is a hardware fault. It ends runs with CUDA errors until the GPU is reset, and may come back.",
+            evidence=[
+                seen(f"GPU {gpu.index}", f"{gpu.uncorrected_ecc_errors} since the driver was loaded") for gpu in faulty
+            ],
+            fixes=[
+                Fix(summary="Use another GPU, and have this one reset or replaced.", commands=["nvidia-smi -q -d ECC"])
+            ],
+        )
+    if busy := list(filter(_is_busy, gpus)):
+        free = ",".join(str(gpu.index) for gpu in situation.gpus if not (_is_busy(gpu) or gpu.uncorrected_ecc_errors))
+        elsewhere = [situation.export("Use the free GPUs.", CUDA_VISIBLE_DEVICES=free)] if free else []
+        yield Finding(
+            id="gpu.memory-held",
+            severity="warning",
+            title=f"Other processes hold most of the memory of GPU {_numbers(busy)}",
+            cause="A new run there is likely to run out of memory, whatever its batch size.",
+            evidence=[seen(f"GPU {gpu.index}", _holders(gpu)) for gpu in busy],
+            fixes=[
+                *elsewhere,
+                Fix(summary="See whose they are, and stop them if they are yours.", commands=["nvidia-smi"]),
+            ],
+        )
+    if old := [gpu for gpu in gpus if gpu.capability and release(gpu.capability) < (8,)]:
+        yield Finding(
+            id="gpu.no-bf16",
+            severity="info",
+            title=f"The {old[0].name} has no bf16",
+            cause="bf16 and FlashAttention 2 need compute capability 8.0 or later.",
+            evidence=[seen(f"GPU {gpu.index}", f"compute capability {gpu.capability}") for gpu in old],
+            fixes=[Fix(summary="Train with fp16 in place of bf16.")],
+        )
+
+
+def _holders(gpu: Gpu) -> str:
+    figures = f"{format_bytes(gpu.memory_used_bytes or 0)} of {format_bytes(gpu.memory_total_bytes or 0)} in use"
+    return f"{figures}, by pid {', '.join(map(str, gpu.process_ids))}" if gpu.process_ids else figures

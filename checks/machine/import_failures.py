@@ -1,0 +1,90 @@
+"""Why one import failed: not found, raising, an undefined symbol, killed by a signal, or hanging, and where."""
+
+import re
+
+from ...core.facts import Fact, Import, Python
+from ...core.libraries import LIBRARIES
+from ...core.logs import log_of_text
+from ..explain import UNRECOGNISED, explain_logs
+from ..findings import REPLACE_TORCH, Finding, Fix, seen
+from ..situation import Situation
+from .apex import build_apex
+
+_CRASHES = {
+    "SIGILL": "It was compiled for instructions that this CPU lacks.",
+    "SIGKILL": "Something killed it from outside, most often for exceeding a memory limit.",
+    "SIGBUS": "A library file is probably cut short, as after an install onto a full disk.",
+}
+_BUILT_FROM_SOURCE = ("flash_attn", "horovod", "transformer_engine")
+_TORCH_SYMBOL = re.compile(r"undefined symbol: _ZN?\w*?(2at|3c10|4c10d|5torch)")
+
+
+def describe_failure(situation: Situation, python: Python, name: str, fact: Fact[Import]) -> Finding:
+    result = fact.value or Import()
+    action = "Starting CUDA in torch" if result.imported and name == "torch" else f"import {name}"
+    evidence = [seen("where", frame) for frame in reversed(result.frames[-2:])]
+    loader = situation.variables("LD_LIBRARY_PATH", "LD_PRELOAD")
+    afresh = _reinstall(situation, python, name)
+    if fact.status == "timed_out":
+        kind, title = "hangs", f"{action} did not finish in {fact.detail}"
+        where = f"at {result.frames[-1]}" if result.frames else "before any Python code ran"
+        cause = f"It hangs {where}, or the file system is very slow."
+        fixes = [
+            Fix(summary="Look at what that line waits for. If the file system is slow, allow more with --timeout.")
+        ]
+    elif result.signal:
+        kind, title = "crashes", f"{action} is killed by {result.signal}"
+        cause = _CRASHES.get(result.signal, "Compiled code crashed, most often for a library of the wrong version.")
+        evidence, fixes = [*evidence, *loader], [*_leave_out_preload(situation), afresh]
+    else:
+        error = result.error or fact.detail
+        kind, title = (
+            "fails",
+            f"{action} fails: {error.strip().splitlines()[0][:80]}" if error.strip() else f"{action} fails",
+        )
+        if "undefined symbol" in error:
+            kind, title = "undefined-symbol", f"{action} fails on an undefined symbol"
+        evidence = [seen(action, error), *evidence, *(loader if ".so" in error else [])]
+        cause, fixes = _explain(situation, python, name, fact, error, afresh)
+    retry = situation.command(python.executable, "-X", "faulthandler", "-c", f"import {name}")
+    fixes = [*fixes, Fix(summary="See it for yourself, with the whole traceback.", commands=[retry])]
+    return Finding(
+        id=f"import.{name}.{kind}", severity="error", title=title, cause=cause, evidence=evidence, fixes=fixes
+    )
+
+
+def _explain(
+    situation: Situation, python: Python, name: str, fact: Fact[Import], error: str, afresh: Fix
+) -> tuple[str, list[Fix]]:
+    if fact.status == "absent":
+        return "pip's record of it is there, but its files are gone.", [afresh]
+    if "nccl" in situation.host.variables.get("LD_PRELOAD", "") and "undefined symbol: nccl" in error:
+        return "LD_PRELOAD forces an NCCL older than torch's own.", _leave_out_preload(situation)
+    if name != "torch" and _TORCH_SYMBOL.search(error):
+        version = f" {python.torch.version}" if python.torch else ""
+        return f"Its compiled code was built against another torch than the installed one{version}.", [afresh]
+    known = explain_logs([log_of_text("import", error)], python=python.executable, shell=situation.host.shell)
+    if known and known[0].severity == "error" and known[0].id != UNRECOGNISED:
+        return f"{known[0].title}. {known[0].cause}", [*known[0].fixes, afresh]
+    return "The error is not one that trainwright knows. The evidence shows where it was raised.", [afresh]
+
+
+def _leave_out_preload(situation: Situation) -> list[Fix]:
+    return [situation.unset("LD_PRELOAD", "Stop preloading.")] if "LD_PRELOAD" in situation.host.variables else []
+
+
+def _reinstall(situation: Situation, python: Python, name: str) -> Fix:
+    package = LIBRARIES[name].package
+    if name == "torch":
+        return situation.recipe_fix(REPLACE_TORCH, "Reinstall torch, in case its files are damaged.")
+    if name == "apex":
+        return build_apex(situation)
+    if package not in python.packages:
+        return Fix(summary=f"Check out or install {name} afresh.")
+    # Without its dependencies, so that torch stays as it is; without the cache, which holds the same bad build.
+    flags = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
+    if name in _BUILT_FROM_SOURCE:
+        rebuild = situation.pip("install", *flags, "--no-build-isolation", package)
+        return Fix(summary="Rebuild it against the installed torch.", commands=[rebuild])
+    again = situation.pip("install", *flags, f"{package}=={python.packages[package].version}")
+    return Fix(summary="Reinstall it, in case its files are damaged.", commands=[again])

@@ -1,0 +1,62 @@
+"""Megatron's `helpers`: whether it is built for this Python, or make, pybind11 and python3-config could."""
+
+import posixpath
+from collections.abc import Iterator
+
+from ...core.facts import BuildTools, Helpers, Python, present
+from ..findings import Evidence, Finding, Fix, seen
+from ..situation import Situation
+
+
+def check_helpers(situation: Situation) -> Iterator[Finding]:
+    python, tools = situation.python, present(situation.facts.build_tools)
+    if not (python and python.megatron_helpers and tools):
+        return
+    helpers = python.megatron_helpers
+    evidence = [seen(helpers.folder, ", ".join(helpers.built) or f"no compiled {helpers.name}")]
+    if {helpers.name + python.extension_suffix, f"{helpers.name}.so"} & set(helpers.built):
+        yield Finding(
+            id="megatron.helpers-ok", severity="ok", title=f"Megatron's {helpers.name} is built", evidence=evidence
+        )
+        return
+    obstacles = _obstacles(python, tools)
+    needed = situation.stack.name == "megatron-deepspeed" or not situation.stack_is_chosen
+    state = "was built for another Python" if helpers.built else "is not built"
+    yield Finding(
+        id="megatron.helpers",
+        severity="info" if not needed else "error" if obstacles else "warning",
+        title=f"Megatron's {helpers.name} module {state}",
+        cause="Megatron runs make for it at the start of training, and here that cannot give a module that imports."
+        if obstacles
+        else "Megatron runs make for it at the start of training, on a node that may have no compiler.",
+        evidence=[*evidence, *obstacles],
+        fixes=[_build(situation, python, helpers)],
+    )
+
+
+def _obstacles(python: Python, tools: BuildTools) -> list[Evidence]:
+    """Its Makefile takes the file's ending from python3-config, which a venv does not have its own copy of."""
+    obstacles = []
+    if tools.python3_config_suffix != python.extension_suffix:
+        answer = f"gives {tools.python3_config_suffix or 'nothing'}" if tools.python3_config else "is not on PATH"
+        obstacles.append(
+            seen(tools.python3_config or "python3-config", f"{answer}; this Python needs {python.extension_suffix}")
+        )
+    if "pybind11" not in python.modules:
+        obstacles.append(seen(python.executable, "no module named pybind11"))
+    if tools.make is None:
+        obstacles.append(seen("PATH", "no make"))
+    return obstacles
+
+
+def _build(situation: Situation, python: Python, helpers: Helpers) -> Fix:
+    source, target = (
+        posixpath.join(helpers.folder, name) for name in ("helpers.cpp", helpers.name + python.extension_suffix)
+    )
+    headers = [python.include_folder, posixpath.join(python.site_folder, "pybind11", "include")]
+    if origin := python.modules.get("pybind11"):
+        headers[1] = posixpath.join(posixpath.dirname(origin), "include")
+    flags = ["-O3", "-shared", "-std=c++17", "-fPIC", *(f"-I{folder}" for folder in headers)]
+    compile_it = situation.command("c++", *flags, source, "-o", target)
+    install = [] if "pybind11" in python.modules else [situation.pip("install", "pybind11")]
+    return Fix(summary="Build it now, for this very Python.", commands=[*install, compile_it])

@@ -1,0 +1,59 @@
+"""Packages that the stack needs and lacks, and the companions of transformers."""
+
+from collections.abc import Iterator
+
+from ...core.text import join_words
+from ..findings import TRAINING_ENV, Finding, Fix, Severity, seen
+from ..situation import Situation
+
+# What the training-env recipe can install.
+INSTALLABLE = ("torch", "transformers", "accelerate", "sentencepiece", "protobuf", "deepspeed")
+_COMPANIONS = {
+    "accelerate": "Trainer does not start without accelerate.",
+    "sentencepiece": "SentencePiece tokenizers, as of Llama and T5, need sentencepiece.",
+    "protobuf": "transformers needs protobuf to convert a SentencePiece model.",
+}
+
+
+def missing_modules(situation: Situation) -> list[str]:
+    """What a new environment for the stack would get, and this Python lacks."""
+    return [name for name in situation.stack.modules if not situation.has(name)] if situation.python else []
+
+
+def check_missing(situation: Situation) -> Iterator[Finding]:
+    stack, missing = situation.stack, missing_modules(situation)
+    installable = [name for name in missing if name in INSTALLABLE]
+    companions = [name for name in installable if name in _COMPANIONS and situation.has("transformers")]
+
+    def finding(names: list[str], severity: Severity, cause: str) -> Finding:
+        if "torch" in names:
+            fixes = [
+                situation.recipe_fix(TRAINING_ENV, "Set up an environment, with the torch that suits this machine.")
+            ]
+        else:
+            fixes = [situation.recipe_fix(TRAINING_ENV, "Install what is missing, keeping your torch.")]
+            fixes.append(Fix(summary="Or by hand.", commands=[situation.pip("install", *names)]))
+        return Finding(
+            id="packages.missing",
+            severity=severity,
+            title=f"{join_words(names)} {'is' if len(names) == 1 else 'are'} not installed",
+            cause=cause,
+            evidence=[seen(situation.facts.target, f"no package named {name}") for name in names],
+            fixes=fixes,
+        )
+
+    if required := [name for name in installable if name in stack.required]:
+        yield finding(required, "error", f"Training with {stack.title} cannot start without {join_words(required)}.")
+    elif companions:
+        yield finding(companions, "warning", " ".join(_COMPANIONS[name] for name in companions))
+    elif installable and situation.stack_is_chosen:
+        yield finding(installable, "info", f"{stack.title} runs without them, but trainwright's pipeline does not.")
+    if "horovod" in missing:
+        yield Finding(
+            id="horovod.missing",
+            severity="error",
+            title="Horovod is not installed",
+            cause="It is compiled against torch and MPI, so both must be there first.",
+            evidence=[seen(situation.facts.target, "no package named horovod")],
+            fixes=[Fix(summary="Use your site's module or conda-forge's `horovod` package, which come ready built.")],
+        )

@@ -1,0 +1,82 @@
+"""pip: whether it belongs to this interpreter, may install here, and is new enough."""
+
+from collections.abc import Iterator
+
+from ...core.facts import Python
+from ..findings import TRAINING_ENV, Finding, Fix, seen
+from ..situation import Situation, release
+
+
+def check_pip(situation: Situation) -> Iterator[Finding]:
+    python, command = situation.python, situation.facts.pip_command
+    if python is None or situation.waits_for("pip_command"):
+        return
+    own = python.packages.get("pip")
+    use_module = Fix(summary="Call pip through the interpreter.", commands=[situation.pip("--version")])
+    # Which `pip` is on PATH matters only for the interpreter that is on PATH too.
+    if command and command.value and own and command.value.location != own.location:
+        yield Finding(
+            id="pip.other-python",
+            severity="warning",
+            title="`pip` installs into another Python than `python`",
+            cause="What you install with a bare `pip` will not be importable here.",
+            evidence=[
+                seen(command.value.path, f"pip from {command.value.location}"),
+                seen(python.executable, f"pip from {own.location}"),
+            ],
+            fixes=[use_module],
+        )
+    elif command and own and command.status in ("failed", "timed_out"):
+        yield Finding(
+            id="pip.broken",
+            severity="warning",
+            title="The `pip` command does not work",
+            cause="Its script names an interpreter by path, which breaks when an environment is moved or removed.",
+            evidence=[seen("pip --version", command.detail)],
+            fixes=[use_module],
+        )
+    elif python.externally_managed:
+        yield Finding(
+            id="pip.externally-managed",
+            severity="info",
+            title="pip may not install into this Python",
+            cause="It is marked as externally managed (PEP 668), so packages belong in a venv.",
+            evidence=[seen("interpreter", python.executable)],
+            fixes=[situation.recipe_fix(TRAINING_ENV, "Make a training environment.")],
+        )
+    elif own is None:
+        yield _missing_pip(situation, python)
+    elif too_old := _too_old(situation, own.version):
+        yield too_old
+    else:
+        yield Finding(id="pip.ok", severity="ok", title=f"pip {own.version}", evidence=[seen("pip", own.location)])
+
+
+def _missing_pip(situation: Situation, python: Python) -> Finding:
+    stranger = situation.facts.pip_command.value if situation.facts.pip_command else None
+    ensure = Fix(summary="Add pip.", commands=[situation.command(python.executable, "-m", "ensurepip")])
+    return Finding(
+        id="pip.other-python" if stranger else "pip.missing",
+        severity="warning" if stranger else "info",
+        title="`pip` installs into another Python than `python`" if stranger else "This Python has no pip",
+        cause="This Python has no pip of its own, which is usual for an environment made by uv.",
+        evidence=[seen(stranger.path, f"pip from {stranger.location}")] if stranger else [],
+        fixes=[ensure] if python.has_ensurepip else [Fix(summary="Install your distribution's python3-venv package.")],
+    )
+
+
+def _too_old(situation: Situation, version: str) -> Finding | None:
+    if situation.must_build_apex and release(version) < (23, 1):
+        cause = "apex's build options reach its setup.py through repeated --config-settings only from pip 23.1 on."
+    elif situation.torch is None and situation.host.glibc and release(version) < (20, 3):
+        cause = "Before 20.3, pip does not know the manylinux_2_28 wheels of current torch, and falls back to old ones."
+    else:
+        return None
+    return Finding(
+        id="pip.old",
+        severity="warning",
+        title=f"pip {version} is too old for what has to be installed",
+        cause=cause,
+        evidence=[seen(situation.facts.target, f"pip {version}")],
+        fixes=[Fix(summary="Upgrade it.", commands=[situation.pip("install", "--upgrade", "pip")])],
+    )

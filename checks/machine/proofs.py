@@ -1,0 +1,58 @@
+"""With --deep: a matrix product on each GPU, a two-rank all-reduce with its bandwidth, and a compiled extension."""
+
+from collections.abc import Iterator
+
+from ...core.facts import Fact, Proof
+from ...core.logs import log_of_text
+from ...core.text import join_words
+from ..explain import UNRECOGNISED, explain_logs
+from ..findings import Finding, Fix, Severity, seen
+from ..situation import Situation
+
+_SUCCESSES = {
+    "matmul": "A matrix product is right on {results}",
+    "all_reduce": "All-reduce works: {results}",
+    "extension": "A {subject} extension was {results}",
+}
+_NAMES = {"matmul": "A matrix product", "all_reduce": "An all-reduce", "extension": "Building a small extension"}
+
+
+def check_proofs(situation: Situation) -> Iterator[Finding]:
+    for name, fact in situation.facts.proofs.items():
+        proof = fact.value or Proof()
+        if fact.status == "present":
+            results = join_words(proof.results) if name == "matmul" else "; ".join(proof.results)
+            title = _SUCCESSES.get(name, "{results}").format(subject=proof.subject, results=results)
+            yield Finding(id=f"proof.{name}.ok", severity="ok", title=title)
+        elif fact.status != "absent":
+            yield _failure(situation, name, fact, proof)
+
+
+def _failure(situation: Situation, name: str, fact: Fact[Proof], proof: Proof) -> Finding:
+    severity: Severity = "error"
+    if name == "extension":
+        severity = situation.if_compiling("error")
+    elif name == "all_reduce" and not (situation.stack.distributed or len(situation.gpus) > 1):
+        severity = "info"
+    output = "\n".join([*proof.failures, fact.detail])
+    explained = explain_logs([log_of_text("output", output)], python=situation.facts.target, shell=situation.host.shell)
+    first = next((one for one in explained if one.severity == "error"), None)
+    evidence = [seen("output", one.text) for one in first.evidence] if first else [seen("output", output[-1000:])]
+    cause, fixes = "The evidence is its first error, which trainwright does not know.", []
+    if fact.status == "timed_out":
+        cause = "It did not finish in time."
+        fixes = [Fix(summary="On a slow machine, give it longer with --timeout.")]
+        if proof.subject == "nccl":
+            fixes.append(
+                situation.export("If it works with this, transfers between GPUs are at fault.", NCCL_P2P_DISABLE="1")
+            )
+    elif first and first.id != UNRECOGNISED:
+        cause, fixes = f"{first.title}. {first.cause}", first.fixes
+    return Finding(
+        id=f"proof.{name}.fails",
+        severity=severity,
+        title=f"{_NAMES.get(name, name)}{f' ({proof.subject})' if proof.subject else ''} fails",
+        cause=cause,
+        evidence=evidence,
+        fixes=fixes,
+    )

@@ -1,0 +1,66 @@
+"""Modules hidden by the working folder, PYTHONPATH or the user site."""
+
+import re
+from collections.abc import Iterator
+
+from ...core.facts import Python, Shadow
+from ..findings import Finding, Fix, Severity, seen
+from ..situation import Situation
+from .suspects import Suspect
+
+
+def shadow_suspects(situation: Situation, python: Python) -> Iterator[Suspect]:
+    for shadow in python.shadows:
+        if shadow.module == "pip" or (shadow.version and shadow.version == shadow.hidden_version):
+            continue
+        hidden = (
+            "the standard library's"
+            if shadow.hides_standard_library
+            else "the installed"
+            if shadow.hides
+            else "any real"
+        )
+        versions = (
+            f" It is version {shadow.version}, not {shadow.hidden_version}."
+            if shadow.version and shadow.hidden_version
+            else ""
+        )
+        finding = Finding(
+            id=f"shadow.{shadow.module}",
+            severity=_severity(situation, python, shadow),
+            title=f"{shadow.path} hides {hidden} {shadow.module}",
+            cause=f"Python searches the {shadow.through} first.{versions}",
+            evidence=[
+                seen(f"import {shadow.module}", shadow.path),
+                *([seen("hidden", shadow.hides)] if shadow.hides else []),
+                *(situation.variables("PYTHONPATH") if shadow.through == "PYTHONPATH" else []),
+            ],
+            fixes=[_fix(situation, shadow)],
+        )
+        place = shadow.path.removesuffix("__init__.py")
+        yield Suspect(finding=finding, signs=rf"{re.escape(place)}|module '{shadow.module}'", breaks=(shadow.module,))
+
+
+def _is_script(shadow: Shadow) -> bool:
+    return not shadow.path.endswith("__init__.py")
+
+
+def _severity(situation: Situation, python: Python, shadow: Shadow) -> Severity:
+    if shadow.hides_standard_library:
+        return "warning"
+    if not (situation.uses(shadow.module) or shadow.module in ("numpy", "tokenizers", "huggingface_hub")):
+        return "info"
+    if _is_script(shadow):
+        return "error"
+    # On a shared Python, `pip install --user` is how one is meant to get a newer version.
+    return "info" if shadow.through == "user site" and python.kind in ("system", "pyenv") else "warning"
+
+
+def _fix(situation: Situation, shadow: Shadow) -> Fix:
+    if shadow.through == "user site":
+        return situation.export("Have Python ignore the user site.", PYTHONNOUSERSITE="1")
+    if shadow.through == "PYTHONPATH":
+        return situation.unset("PYTHONPATH", "Take that folder out of PYTHONPATH.")
+    return Fix(
+        summary="Give that file another name." if _is_script(shadow) else "Work in another folder, or rename that one."
+    )

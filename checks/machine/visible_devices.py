@@ -1,0 +1,78 @@
+"""CUDA_VISIBLE_DEVICES: malformed, or naming GPUs that are not there."""
+
+import re
+from collections.abc import Iterator
+
+from ...core.facts import Gpu
+from ..findings import Finding, seen
+from ..situation import Situation
+
+_NAME = "CUDA_VISIBLE_DEVICES"
+_NONE_ON_PURPOSE = ("", "-1", "NoDevFiles")
+_WELL_FORMED = re.compile(r" *([0-9]+|(GPU|MIG)-[\w/-]+) *")
+
+
+def _parse(setting: str, gpus: list[Gpu]) -> tuple[list[Gpu], str | None]:
+    """The GPUs that CUDA will offer, and the entry at which it stops reading."""
+    chosen: list[Gpu] = []
+    for entry in setting.removesuffix(",").split(","):
+        name = entry.strip()
+        if name.startswith("MIG-"):  # a slice of a GPU, and NVML's list does not say of which
+            return gpus, None
+        digits = re.match(r"[0-9]+", name)
+        by_index = [gpu for gpu in gpus if digits and gpu.index == int(digits[0])]
+        by_uuid = [gpu for gpu in gpus if name.startswith("GPU-") and (gpu.uuid or name).startswith(name)]
+        gpu = next(iter(by_index or [one for one in by_uuid if one not in chosen] or by_uuid), None)
+        if gpu in chosen:  # a repeat voids the whole list
+            return [], entry
+        chosen += [gpu] if gpu else []
+        if gpu is None or not _WELL_FORMED.fullmatch(entry):
+            return chosen, entry
+    return chosen, None
+
+
+def visible_gpus(situation: Situation) -> list[Gpu]:
+    setting = situation.host.variables.get(_NAME)
+    if setting is None or situation.driver is None:
+        return situation.gpus
+    return [gpu for gpu in _parse(setting, situation.driver.gpus)[0] if not gpu.error]
+
+
+def check_visible_devices(situation: Situation) -> Iterator[Finding]:
+    setting = situation.host.variables.get(_NAME)
+    if setting is None or situation.is_not_nvidia or situation.waits_for("driver", "python"):
+        return
+    gpus = situation.driver.gpus if situation.driver else []
+    evidence = [seen("environment", f"{_NAME}={setting!r}")]
+    if setting in _NONE_ON_PURPOSE:
+        if gpus:
+            yield Finding(
+                id="visible-devices.none",
+                severity="warning",
+                title=f"{_NAME} hides every GPU",
+                cause="Training will run on the CPU.",
+                evidence=evidence,
+                fixes=[situation.unset(_NAME)],
+            )
+        return
+    entries = setting.removesuffix(",").split(",")
+    chosen, fault = _parse(setting, gpus)
+    if not gpus:  # only its form can be judged
+        fault = next((entry for entry in entries if not _WELL_FORMED.fullmatch(entry)), None)
+    if fault is None:
+        return
+    meant = list(dict.fromkeys(str(int(number)) for number in re.findall(r"\d+", setting)))
+    possible = [number for number in meant if not gpus or int(number) < len(gpus)]
+    mended = situation.export("Write it as numbers and commas.", **{_NAME: ",".join(possible)})
+    outcome = f"so it will see {len(chosen) or 'none'} of the {len(gpus)} here" if gpus else "so GPUs will be missing"
+    yield Finding(
+        id="visible-devices.invalid",
+        severity="warning" if chosen or not gpus else "error",
+        title=f"{_NAME}={setting} is not a list of this machine's GPUs",
+        cause=f"CUDA stops at {fault!r}, {outcome}. Each entry must be the number or UUID of a GPU, used once.",
+        evidence=evidence,
+        fixes=[
+            *([mended] if possible and "GPU-" not in setting else []),
+            situation.unset(_NAME, "Or offer every GPU."),
+        ],
+    )
