@@ -115,7 +115,7 @@ def _run(checks: Iterable[Check], situation: Situation) -> Iterator[Finding]:
 
 def diagnose(facts: Facts, stack: str | None = None) -> list[Finding]:
     """Works on unfinished Facts too: a check stays silent until what it needs is there."""
-    return worst_first(_run(CHECKS, Situation(facts, stack)))
+    return worst_first(proofs.point_to_causes(list(_run(CHECKS, Situation(facts, stack)))))
 
 
 def diagnose_before_new_venv(facts: Facts, stack: str, folder: str) -> list[Finding]:

@@ -29,7 +29,7 @@ def test_driver_faults(venv, fake_driver, settings, finding):
 def test_watch_reports_each_gpu(fake_driver):
     fake_driver(gpus=3, lost=2)
     gpus = cli_json("watch", code=0)["gpus"]
-    assert [(gpu["index"], gpu["memory_used_bytes"]) for gpu in gpus] == [(0, 10 << 30), (1, 20 << 30), (2, None)]
+    assert [(gpu["index"], gpu["memory_used_bytes"]) for gpu in gpus] == [(0, 1 << 30), (1, 2 << 30), (2, None)]
     assert (gpus[0]["name"], gpus[0]["memory_total_bytes"], gpus[0]["power_watts"]) == (
         "Simulated A100",
         80 << 30,

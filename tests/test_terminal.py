@@ -31,7 +31,7 @@ def terminal(tmp_path_factory):
 def test_each_gpu_has_its_memory_on_screen(terminal, fake_driver, size, count):
     fake_driver(gpus=count, lost=0)
     _, see = terminal(*size)
-    assert see("GPU is lost", *(f"{10 * (index + 1)}.0/80.0 GiB" for index in range(1, count)))
+    assert see("GPU is lost", *(f" {index + 1}.0/80.0 GiB" for index in range(1, count)))
 
 
 def test_a_hung_driver_freezes_neither_the_screen_nor_ctrl_c(terminal, fake_driver):

@@ -41,15 +41,19 @@ def check_imports(situation: Situation) -> Iterator[Finding]:
             {name: blame["torch"] for name in installed if name not in tried and not situation.waits_for(name)}
         )
     causes: list[Suspect | str] = [*suspects, *broken]
-    for cause in causes:
+    for cause in (one for one in causes if one in blame.values()):
         victims = [name for name, blamed in blame.items() if blamed == cause]
         if isinstance(cause, Suspect):
-            yield _confirmed(situation, cause.finding, victims, broken) if victims else cause.finding
-        elif victims:
+            yield _confirmed(situation, cause.finding, victims, broken)
+        else:
             finding = describe_failure(situation, python, cause, broken[cause])
             fallen = [name for name in victims if name != cause]
             also = f" {join_words(fallen)} cannot be imported until {cause} can." if fallen else ""
             yield replace(finding, severity=_severity(situation, victims), cause=finding.cause + also)
+    for suspect in suspects:
+        is_told_already = bool(suspect.breaks) and all(name in broken for name in suspect.breaks)
+        if suspect not in blame.values() and not is_told_already:
+            yield suspect.finding
     hidden = {shadow.module for shadow in python.shadows if not shadow.path.endswith("__init__.py")}
     yield from _imported(situation, python, [name for name in installed if name not in hidden and name not in broken])
 
@@ -92,8 +96,8 @@ def _confirmed(situation: Situation, finding: Finding, victims: list[str], broke
     return replace(
         finding,
         severity=_severity(situation, victims),
-        cause=f"{finding.cause} Because of it, {join_words(victims)} cannot be imported.",
-        evidence=[*finding.evidence, seen(f"import {first}", error)],
+        cause=f"{finding.cause} It keeps {join_words(victims)} from loading.",
+        evidence=[*finding.evidence, seen(f"import {first}", error.partition("\n")[0])],
     )
 
 

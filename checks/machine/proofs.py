@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ...core.facts import Fact, Proof
 from ...core.logs import log_of_text
 from ...core.text import join_words
@@ -15,6 +17,11 @@ _SUCCESSES = {
     "extension": "A {subject} extension was {results}",
 }
 _NAMES = {"matmul": "A matrix product", "all_reduce": "An all-reduce", "extension": "Building a small extension"}
+_USES = {
+    "matmul": ("torch.", "gpu."),
+    "all_reduce": ("nccl.", "gloo.", "infiniband.", "host.shared-memory"),
+    "extension": ("toolkit.", "compiler.", "build."),
+}
 
 
 def check_proofs(situation: Situation) -> Iterator[Finding]:
@@ -56,3 +63,21 @@ def _failure(situation: Situation, name: str, fact: Fact[Proof], proof: Proof) -
         evidence=evidence,
         fixes=fixes,
     )
+
+
+def point_to_causes(findings: list[Finding]) -> list[Finding]:
+    """A failed proof leads with the fixes of a fault that was already seen in what it uses."""
+
+    def pointed(finding: Finding) -> Finding:
+        subjects = _USES.get(finding.id.removeprefix("proof.").removesuffix(".fails"))
+        faults = (
+            one for one in findings if subjects and one.id.startswith(subjects) and one.severity in ("error", "warning")
+        )
+        fault = next(faults, None)
+        if fault is None:
+            return finding
+        return replace(
+            finding, cause=f"The likely cause: {fault.title}. {finding.cause}", fixes=[*fault.fixes, *finding.fixes]
+        )
+
+    return list(map(pointed, findings))

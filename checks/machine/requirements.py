@@ -46,21 +46,50 @@ def requirement_suspects(situation: Situation, python: Python) -> Iterator[Suspe
 
     reached = dict.fromkeys(name for name in [*roots, *(need.name for need in needs)] if name in python.packages)
     yield from _other_python(situation, python, list(reached), in_use)
+    needs = _without_knock_on(python, needs)
     absent: dict[str, list[_Need]] = defaultdict(list)
     by_name: dict[str, list[_Need]] = defaultdict(list)
+    failing = {
+        LIBRARIES[name].package
+        for name, fact in situation.facts.imports.items()
+        if fact.status == "failed" and name in LIBRARIES
+    }
     for need in needs:
         if need.name in python.packages:
             by_name[need.name].append(need)
         elif need.name != "torch" and need.name.replace("-", "_") not in python.modules:
             absent[need.dependent].append(need)
-    for name, wishes in by_name.items():
-        if unmet := [need for need in wishes if not admits(need.specifier, python.packages[name].version)]:
+    for wishes in by_name.values():
+        if unmet := [need for need in wishes if not _is_met(python, need)]:
+            unmet.sort(key=lambda need: need.dependent not in failing)
             yield _conflict(situation, python, wishes, unmet, severity([need.dependent for need in unmet]))
     reported: set[str] = set()
     for dependent, lacking in absent.items():
         if fresh := [need for need in lacking if need.name not in reported]:
             reported.update(need.name for need in fresh)
             yield _absent(situation, python, fresh, severity([dependent]))
+
+
+def _is_met(python: Python, need: _Need) -> bool:
+    return need.name not in python.packages or admits(need.specifier, python.packages[need.name].version)
+
+
+def _without_knock_on(python: Python, needs: list[_Need]) -> list[_Need]:
+    """A package that is itself the wrong version will be replaced, and its wishes with it."""
+    wrong = {need.name for need in needs if not _is_met(python, need)} - {"torch"}
+    # Two that each reject the other would otherwise both fall silent.
+    mutual = {need.name for need in needs if need.dependent in wrong and not _is_met(python, need)}
+    return [need for need in needs if need.dependent not in wrong - mutual]
+
+
+def _joint(wishes: list[_Need]) -> str | None:
+    """One specifier for all the wishes, without idle lower bounds. None if they plainly contradict each other."""
+    parts = {str(part): part for need in wishes for part in need.specifier}.values()
+    lower = sorted((part for part in parts if part.operator in (">=", "==")), key=lambda part: release(part.version))
+    idle = [part for part in lower[:-1] if part.operator == ">="]
+    joint = ",".join(sorted(str(part) for part in parts if part not in idle))
+    limits = ",".join(str(part) for part in parts if part.operator != "!=")
+    return None if lower and not admits(limits, lower[-1].version) else joint
 
 
 def _needs(situation: Situation, python: Python, roots: list[str]) -> list[_Need]:
@@ -114,18 +143,22 @@ def _conflict(
     version = python.packages[name].version
     dependents = list(dict.fromkeys(need.dependent for need in unmet))
     both_ways = Fix(
-        summary=f"Let pip find the {join_words(dependents)} that fits this {name}.",
+        summary=f"Keep this {name}, and let pip find versions of {join_words(dependents)} to fit.",
         commands=[situation.pip("install", "--upgrade", *dependents, *_pins(python, name))],
     )
-    specifiers = ",".join(dict.fromkeys(str(need.specifier) for need in wishes if need.specifier))
-    required = Fix(summary=f"Install a {name} that fits.", commands=[situation.pip("install", f"{name}{specifiers}")])
+    joint = _joint(wishes) if name != "torch" else None  # a bare `pip install torch` ignores the driver
+    fits = (
+        [Fix(summary=f"Install a {name} that fits.", commands=[situation.pip("install", f"{name}{joint}")])]
+        if joint
+        else []
+    )
     finding = Finding(
         id=f"requirement.{name}",
         severity=severity,
         title=f"{_label(python, dependents[0])} needs {name}{unmet[0].specifier}, but {version} is installed",
         cause="One of them was upgraded or installed without the other.",
         evidence=[seen(_label(python, need.dependent), f"requires {name}{need.specifier}") for need in unmet],
-        fixes=[both_ways] if name == "torch" else [required, both_ways],
+        fixes=[*fits, both_ways],
     )
     # Nearly every failure passes through torch's files, so those are no sign of this conflict.
     modules = tuple(one.replace("-", "_") for one in dependents)

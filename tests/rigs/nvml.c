@@ -1,5 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, beneath the real pynvml.
  * FAKE_GPUS: how many. FAKE_CUDA: the driver's CUDA, as 12020. FAKE_INIT: what nvmlInit returns.
+ * FAKE_MAJOR: the compute capability. FAKE_USED: GiB in use on GPU 0. FAKE_ECC: its uncorrected errors.
  * FAKE_LOST: the index of a GPU that is lost. FAKE_HANG: nvmlInit never returns. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,13 +23,16 @@ int nvmlSystemGetCudaDriverVersion(int *version) { return *version = setting("FA
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = setting("FAKE_GPUS", 2), OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return *handle = (void *)(size_t)(index + 1), OK; }
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) { return snprintf(text, size, "Simulated A100"), OK; }
-int nvmlDeviceGetCudaComputeCapability(void *handle, int *major, int *minor) { return *major = 8, *minor = 0, OK; }
+int nvmlDeviceGetCudaComputeCapability(void *handle, int *major, int *minor) { return *major = setting("FAKE_MAJOR", 8), *minor = 0, OK; }
 int nvmlDeviceGetTemperature(void *handle, int sensor, unsigned *degrees) { return *degrees = 61, answer(handle); }
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned *rates) { return rates[0] = 97, answer(handle); }
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) { return NOT_SUPPORTED; }
 int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long *total_free_used) {
     total_free_used[0] = 80 * GIB;
-    total_free_used[2] = 10 * GIB * (index_of(handle) % 8 + 1);
+    total_free_used[2] = GIB * (index_of(handle) ? index_of(handle) + 1 : setting("FAKE_USED", 1));
     total_free_used[1] = total_free_used[0] - total_free_used[2];
     return answer(handle);
+}
+int nvmlDeviceGetTotalEccErrors(void *handle, int type, int counter, unsigned long long *count) {
+    return *count = index_of(handle) ? 0 : setting("FAKE_ECC", 0), answer(handle);
 }
