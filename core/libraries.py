@@ -12,7 +12,7 @@ class Library(NamedTuple):
 # By module name, each after those that it may import.
 LIBRARIES = {
     "numpy": Library("numpy", needs_torch=False),
-    "torch": Library("torch", needs_torch=False),
+    "torch": Library("torch", ("version",), needs_torch=False),
     "triton": Library("triton", needs_torch=False),
     "torchvision": Library("torchvision"),
     "torchaudio": Library("torchaudio"),

@@ -86,6 +86,8 @@ def _optional(query: Callable[..., Any], *arguments: object) -> Any:
         if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
             raise
         return None
+    except pynvml.NVMLLibraryMismatchError:  # a function that this older driver lacks
+        return None
 
 
 def main(result_path: str) -> None:

@@ -22,9 +22,19 @@ def _own_home(tmp_path, monkeypatch):
     for name, folder in (("XDG_CONFIG_HOME", ".config"), ("XDG_CACHE_HOME", ".cache"), ("PYENV_ROOT", ".pyenv")):
         monkeypatch.setenv(name, os.environ.get(name) or str(Path.home() / folder))  # pip's settings and cache stay
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
     monkeypatch.setenv("SHELL", "/bin/sh")
     monkeypatch.setenv("TRAINWRIGHT_HOME", str(tmp_path / "state"))
-    for name in ("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LOADEDMODULES", "LMOD_CMD", "MODULES_CMD"):
+    for name in (
+        "CUDA_HOME",
+        "CUDA_PATH",
+        "CUDA_VISIBLE_DEVICES",
+        "LOADEDMODULES",
+        "LMOD_CMD",
+        "MODULES_CMD",
+        "VIRTUAL_ENV",
+        "CONDA_PREFIX",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     yield

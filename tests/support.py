@@ -45,6 +45,12 @@ def as_ordinary_user():
     return ["setpriv", "--bounding-set", "-dac_override", "--inh-caps", "-dac_override"]
 
 
+def with_mounts(script):
+    """A command prefix that runs `script` first, in a mount namespace of the command's own."""
+    need(subprocess.run("unshare --mount true", shell=True, capture_output=True).returncode == 0, "a mount namespace")
+    return ["unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh"]
+
+
 def cli(*arguments, prefix=(), **options):
     options.setdefault("input", "")
     argv = [*prefix, *PROGRAM, *map(str, arguments)]
@@ -64,6 +70,11 @@ def cli_json(command, *arguments, code=None, **options):
 def doctor(python, *arguments, **options):
     """The findings by id, in their order."""
     return {one["id"]: one for one in cli_json("doctor", "--python", python, *arguments, **options)["findings"]}
+
+
+def run_fix(finding, **options):
+    """Run the first fix as a user would paste it."""
+    subprocess.run(["sh", "-ec", "\n".join(finding["fixes"][0]["commands"])], check=True, **options)
 
 
 def problems(findings):
@@ -99,10 +110,16 @@ class Venv:
         """Install a small package whose import runs `source`."""
         module = name.replace("-", "_")
         (self.site / module).mkdir(exist_ok=True)
-        (self.site / module / "__init__.py").write_text(source)
+        least = "\nclass version: cuda = None" if name == "torch" else ""
+        (self.site / module / "__init__.py").write_text(source + least)
         info = self.site / f"{module}-{version}.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{metadata}\n")
+
+    def install(self, *requirements):
+        """Real packages, in front of the borrowed ones and without what they need."""
+        pip = [self.python, "-m", "pip", "install", "--quiet", "--no-deps", "--ignore-installed", "--no-compile"]
+        subprocess.run([*pip, *requirements], check=True)
 
     def borrow(self, python):
         """See another environment's packages, behind this one's own."""

@@ -4,8 +4,18 @@ import pytest
 from msgspec.structs import replace
 from support import machine
 from trainwright.checks.doctor import diagnose
-from trainwright.checks.machine.torch_gpu import runs_on
-from trainwright.core.facts import Driver, Import, Toolkit, Toolkits, TorchRuntime, observed
+from trainwright.checks.torch_builds import runs_on
+from trainwright.core.facts import (
+    BuildTools,
+    Compiler,
+    Driver,
+    Import,
+    Modules,
+    Toolkit,
+    Toolkits,
+    TorchRuntime,
+    observed,
+)
 
 
 def severities(facts, stack=None):
@@ -58,11 +68,29 @@ def test_which_kernels_run_on_which_gpu(built, gpu, runs):
     assert runs_on([built], gpu) is runs
 
 
-@pytest.mark.parametrize(("value", "severity"), [("", "warning"), ("4", "error"), ("[0,1]", "error")])
-def test_cuda_visible_devices_that_hides_every_gpu(value, severity):
-    host = {"variables": {"CUDA_VISIBLE_DEVICES": value}}
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("1,0", {}),
+        ("0,", {}),
+        ("", {"visible-devices.none": "warning"}),
+        ("4", {"visible-devices.invalid": "error"}),
+        ("[0,1]", {"visible-devices.invalid": "error"}),
+        ("０,１", {"visible-devices.invalid": "error"}),
+        ("0,0", {"visible-devices.invalid": "error"}),
+        ("0 1", {"visible-devices.invalid": "warning"}),
+        ("0,1,2", {"visible-devices.invalid": "warning"}),
+    ],
+)
+def test_cuda_visible_devices(value, expected):
+    facts = machine(gpus=["9.0"] * 2, torch="2.14.1+cu130", host={"variables": {"CUDA_VISIBLE_DEVICES": value}})
+    assert {name: severities(facts)[name] for name in problems(facts)} == expected
+
+
+def test_hidden_gpus_are_one_cause():
+    host = {"variables": {"CUDA_VISIBLE_DEVICES": "4"}}
     facts = machine(gpus=["9.0"], torch="2.14.1+cu130", host=host, imports=torch_says(cuda_error="none"))
-    assert severities(facts)["torch.gpus-hidden"] == severity
+    assert problems(facts) == ["visible-devices.invalid"]
 
 
 def test_a_login_node_with_the_drivers_library_and_no_gpu_is_no_fault():
@@ -119,10 +147,114 @@ def test_an_older_nccl_that_still_imports():
 
 def test_apex_without_extensions_matters_only_to_megatron():
     facts = machine(torch="2.9.1+cu128", packages={"apex": "0.1"})
-    assert severities(facts)["apex.python-only"] == "info"
+    assert severities(facts, "transformers")["apex.python-only"] == "info"
     assert severities(facts, "megatron-deepspeed")["apex.python-only"] == "error"
 
 
 def test_unknown_is_no_pass():
     facts = replace(machine(torch="2.13.0+cpu"), toolkits=observed("timed_out", detail="slow"))
     assert problems(facts) == ["unknown.toolkits"]
+
+
+def test_an_old_gpu_is_told_from_the_table_without_importing_torch():
+    assert problems(machine(gpus=["7.0"], torch="2.14.1+cu130", quick=True)) == ["torch.architecture"]
+
+
+@pytest.mark.parametrize(
+    "facts", [machine(gpus=["14.0"], torch="2.14.1+cu130"), machine(gpus=["7.0"], torch="2.30.0+cu130")]
+)
+def test_what_is_newer_than_the_table_is_not_broken(facts):
+    assert problems(facts) == []
+
+
+@pytest.mark.parametrize(
+    ("facts", "finding"),
+    [
+        (machine(gpus=["8.0"], driver_cuda="11.8", python="3.14.0"), "python.too-new"),
+        (machine(gpus=["12.0"], python="3.8.18"), "python.too-old"),
+        (machine(python="3.19.0"), "python.unknown"),
+    ],
+)
+def test_the_pythons_version_against_the_builds_that_suit(facts, finding):
+    assert finding in severities(facts)
+
+
+@pytest.mark.parametrize(
+    ("torch", "packages", "finding"),
+    [
+        ("2.2.2+cpu", {"numpy": "2.0.0"}, "pair.torch-numpy"),
+        ("2.6.0+cpu", {"bitsandbytes": "0.44.1", "triton": "3.2.0"}, "pair.bitsandbytes-triton"),
+        ("2.0.1+cpu", {"deepspeed": "0.8.3", "pydantic": "2.1"}, "pair.deepspeed-pydantic"),
+        ("2.3.0+cpu", {"numpy": "2.0.0"}, None),
+    ],
+)
+def test_bad_pairs(torch, packages, finding):
+    assert problems(machine(torch=torch, packages=packages, quick=True)) == ([finding] if finding else [])
+
+
+def test_a_good_import_overrules_the_table_of_bad_pairs():
+    imports = {"bitsandbytes": observed("present", Import(imported=True))}
+    assert (
+        problems(machine(torch="2.6.0+cpu", packages={"bitsandbytes": "0.44.1", "triton": "3.2.0"}, imports=imports))
+        == []
+    )
+
+
+def test_deepspeed_alone_does_not_ask_for_transformers():
+    facts = machine(torch="2.13.0+cpu", packages={"deepspeed": "0.20.3"})
+    assert problems(facts) == problems(facts, "deepspeed") == []
+
+
+def test_pip_too_old_to_build_apex():
+    facts = machine(torch="2.13.0+cpu", packages={"pip": "22.3"})
+    assert ("pip.old" in problems(facts, "megatron-deepspeed"), problems(facts)) == (True, [])
+
+
+def compilers(kind, version, **fields):
+    compiler = Compiler(path="cc", kind=kind, version=version)
+    return observed("present", BuildTools(compiler=compiler, nvcc_compiler=compiler, **fields))
+
+
+def test_a_gcc_too_new_for_nvcc_leads_to_the_sites_module():
+    modules = observed("present", Modules(system="Lmod", available=["gcc/11.3.0", "gcc/13.1.0"]))
+    facts = machine(
+        torch="2.0.1+cu117", toolkits=toolkit("11.7"), build_tools=compilers("gcc", "12.2"), modules=modules
+    )
+    finding = next(one for one in diagnose(facts, "deepspeed") if one.id == "compiler.too-new")
+    assert finding.fixes[0].commands[0] == "module load gcc/11.3.0"
+
+
+@pytest.mark.parametrize(("toolset", "refused"), [("14.39", False), ("14.40", True)])
+def test_msvc_against_the_range_in_the_toolkits_header(toolset, refused):
+    toolkits = observed("present", Toolkits(selected=Toolkit(home="C:", version="12.1", msvc_range=(1910, 1940))))
+    facts = machine(
+        torch="2.4.1+cu121", toolkits=toolkits, build_tools=compilers("msvc", toolset), host={"system": "Windows"}
+    )
+    assert ("compiler.msvc" in problems(facts, "deepspeed")) is refused
+
+
+@pytest.mark.parametrize("host", [{"system": "Darwin", "machine": "arm64"}, {"amd_gpu": True}])
+def test_no_nvidia_advice_on_other_machines(host):
+    facts = machine(
+        torch="2.13.0+cpu", packages={"deepspeed": "0.20.3"}, host=host, toolkits=observed("present", Toolkits())
+    )
+    findings = diagnose(facts, "deepspeed")
+    assert problems(facts, "deepspeed") == []
+    assert "nvidia" not in repr(findings).lower()
+
+
+def test_wsl_is_not_told_to_install_a_linux_driver():
+    finding = next(one for one in diagnose(machine(torch="2.14.1+cu130", host={"wsl": 2})) if one.id == "driver.none")
+    assert "Install no Linux driver" in finding.cause
+
+
+def test_a_container_that_lost_its_gpus():
+    driver = observed("failed", Driver(problem="other"), "Unknown Error")
+    assert problems(machine(torch="2.14.1+cu130", host={"container": True}, driver=driver)) == [
+        "driver.lost-in-container"
+    ]
+
+
+def test_a_cudnn_that_torch_refuses():
+    imports = torch_says(cuda_available=True, cudnn_error="cuDNN version incompatibility")
+    assert problems(machine(gpus=["8.0"], torch="2.14.1+cu130", imports=imports)) == ["cudnn.incompatible"]

@@ -1,8 +1,12 @@
 """The doctor on a real CUDA torch, nvcc, NCCL and module systems, and on the real pynvml over a simulated driver."""
 
+import glob
 import os
 import shlex
+import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import cli_json, doctor, need, problems, rig, without_gpu
@@ -15,15 +19,43 @@ LMOD = "/usr/share/lmod/lmod/libexec/lmod"
     [
         ({"init": 9}, "driver.not-loaded"),
         ({"init": 18}, "driver.mismatch"),
-        ({"init": 999}, "driver.unresponsive"),
+        ({"init": 4}, "driver.unresponsive"),
         ({"hang": 1}, "driver.unresponsive"),
         ({"lost": 1}, "driver.gpu-lost"),
+        ({"ecc": 2}, "gpu.ecc"),
+        ({"used": 75}, "gpu.memory-held"),
     ],
 )
 @without_gpu
 def test_driver_faults(venv, fake_driver, settings, finding):
     fake_driver(**settings)
     assert finding in problems(doctor(venv.python, "--quick", "--timeout", 3 if "hang" in settings else 60))
+
+
+def test_a_busy_gpu_points_to_the_free_ones_and_matters_only_if_visible(venv, fake_driver, monkeypatch):
+    fake_driver(gpus=3, used=75, major=7)
+    findings = doctor(venv.python, "--quick")
+    assert findings["gpu.memory-held"]["fixes"][0]["commands"] == ["export CUDA_VISIBLE_DEVICES=1,2"]
+    assert findings["gpu.no-bf16"]["severity"] == "info"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    assert "gpu.memory-held" not in doctor(venv.python, "--quick")
+
+
+@without_gpu
+@pytest.mark.parametrize(("has_library", "finding"), [(True, "driver.not-loaded"), (False, "driver.none")])
+def test_the_real_nvidia_smi_is_asked_where_nvml_cannot_be_loaded(venv, tmp_path, monkeypatch, has_library, finding):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        for name in ("nvidia-smi", "libnvidia-ml.so.1")[: 1 + has_library]:
+            shutil.copy(next(path for path in (rig("nvidia-smi") / "usr/lib").rglob(name) if path.is_file()), folder)
+        # As root, it would try to load the kernel module.
+        nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups" if os.geteuid() == 0 else ""
+        (tmp_path / "nvidia-smi").write_text(
+            f'#!/bin/sh\nLD_LIBRARY_PATH={folder} exec {nobody} {folder}/nvidia-smi "$@"\n'
+        )
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        assert finding in doctor(venv.python, "--quick")
 
 
 def test_watch_reports_each_gpu(fake_driver):
@@ -89,6 +121,7 @@ def module(request, tmp_path, monkeypatch):
         "cuda/12.4": f"conflict cuda\nsetenv CUDA_HOME {rig('nvcc12')}",
         "cuda/13.0": "conflict cuda",
         "cudnn/cuda-12.4/9.1": "",
+        "cudnn/cuda-13.0/9.12": "",
     }
     for name, body in files.items():
         path = tmp_path / "modulefiles" / name
@@ -118,14 +151,26 @@ def module(request, tmp_path, monkeypatch):
 def test_the_suggested_module_commands_mend_a_mismatch(cuda_python, module):
     module("module load cuda/12.4 cudnn/cuda-12.4/9.1")
     commands = doctor(cuda_python, "--quick", "--for", "deepspeed")["toolkit.mismatch"]["fixes"][0]["commands"]
-    assert commands[-1] == "module load cuda/13.0"
+    assert commands[-1] == "module load cuda/13.0 cudnn/cuda-13.0/9.12"
     for command in commands:
         module(command)
-    assert doctor(cuda_python, "--quick")["modules.ok"]["title"] == "Modules loaded: cuda/13.0"
+    assert doctor(cuda_python, "--quick")["modules.ok"]["title"] == "Modules loaded: cuda/13.0, cudnn/cuda-13.0/9.12"
 
 
 @pytest.mark.slow
 def test_a_cudnn_left_over_from_another_cuda(cuda_python, module):
     module("module load cuda/13.0 cudnn/cuda-12.4/9.1")
     finding = doctor(cuda_python, "--quick")["modules.leftover"]
-    assert finding["fixes"][0]["commands"] == ["module unload cudnn/cuda-12.4/9.1"]
+    assert finding["fixes"][0]["commands"] == ["module unload cudnn/cuda-12.4/9.1", "module load cudnn/cuda-13.0/9.12"]
+
+
+@pytest.mark.slow
+def test_deep_compiles_a_cuda_extension_with_the_real_nvcc(cuda_python, train_python, venv, monkeypatch):
+    nvcc = next(iter(glob.glob("/usr/local/cuda-13*/bin/nvcc")), None)
+    need(nvcc, "a CUDA 13 toolkit")
+    venv.borrow(cuda_python)
+    (venv.folder / "bin/ninja").symlink_to(Path(train_python).with_name("ninja"))
+    monkeypatch.setenv("CUDA_HOME", str(Path(nvcc).parent.parent))
+    assert doctor(venv.python, "--deep", code=0)["proof.extension.ok"]["title"].startswith(
+        "A CUDA extension was compiled"
+    )

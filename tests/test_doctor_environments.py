@@ -24,6 +24,7 @@ def test_findings_keep_the_contracts_shape(venv):
     ("source", "kind", "words"),
     [
         ("raise RuntimeError('no good')", "fails", "RuntimeError: no good"),
+        ("import sys; sys.modules['torch'] = type(sys)('torch')", "fails", "import torch fails: AttributeError"),
         ("import sys; sys.exit(3)", "fails", "SystemExit: 3"),
         ("import ctypes; ctypes.CDLL('libcudnn.so.77')", "fails", "cannot find libcudnn.so.77"),
         ("import ctypes\nctypes.string_at(0)", "crashes", "SIGSEGV"),
@@ -50,7 +51,7 @@ def test_a_grandchild_that_keeps_the_output_open_is_no_hang(venv):
 def test_a_script_in_the_working_folder_hides_a_package(venv, tmp_path):
     venv.add("sentencepiece")
     (tmp_path / "sentencepiece.py").write_text("")
-    assert str(tmp_path / "sentencepiece.py") in doctor(venv.python)["import.sentencepiece.shadowed"]["title"]
+    assert str(tmp_path / "sentencepiece.py") in doctor(venv.python)["shadow.sentencepiece"]["title"]
 
 
 def test_a_folder_named_like_a_package_is_not_that_package(venv, tmp_path):
@@ -63,7 +64,7 @@ def test_the_doctor_does_not_share_a_poisoned_pythonpath(venv, tmp_path):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('poisoned')")
     venv.add("sentencepiece")
     findings = doctor(venv.python, env={**os.environ, "PYTHONPATH": str(tmp_path)})
-    assert {"python.ok", "import.sentencepiece.shadowed"} <= findings.keys()
+    assert {"python.ok", "shadow.sentencepiece"} <= findings.keys()
 
 
 def test_quick_imports_nothing(venv, tmp_path):
@@ -96,11 +97,15 @@ def test_the_unrelated_apex(venv):
 def test_saved_facts_are_judged_alike_and_hold_no_secret(venv, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
     monkeypatch.setenv("PIP_INDEX_URL", "https://me:s3cret@mirror.example/simple")
+    monkeypatch.setenv("WANDB_API_KEY", "s3cret")
+    venv.add("trl", metadata="Requires-Dist: private @ git+https://s3cret@mirror.example/private")
     live = cli_json("doctor", "--python", venv.python, "--save", "facts.json")
     assert cli_json("doctor", "--from", "facts.json") == live
     saved = (tmp_path / "facts.json").read_text()
-    assert "mirror.example" in saved
+    assert "private" in saved
     assert "s3cret" not in saved
+    plan = cli("build", "training-env", "--python", venv.python, "--dry-run").stdout
+    assert ("mirror.example" in plan, "s3cret" in plan) == (True, False)
 
 
 def test_without_a_terminal_the_bare_command_is_the_doctor(venv):

@@ -125,6 +125,15 @@ def _no_driver(situation: Situation, fact: Fact[Driver]) -> Finding:
 
 def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
     evidence = [seen(fact.value.source if fact.value else "driver", fact.detail)]
+    if fact.value is None and fact.status == "failed":
+        return Finding(
+            id="unknown.driver",
+            severity="warning",
+            title="Could not examine the NVIDIA driver",
+            cause="The probe itself failed, so nothing here says whether the driver is well.",
+            evidence=evidence,
+            fixes=[Fix(summary="Ask NVIDIA's own tool.", commands=["nvidia-smi"])],
+        )
     if fact.value and fact.value.problem == "mismatch":
         return Finding(
             id="driver.mismatch",

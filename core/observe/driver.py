@@ -20,7 +20,9 @@ _PROBLEMS: dict[int, DriverProblem] = {9: "not_loaded", 18: "mismatch"}
 def probe_driver(timeout: float) -> Fact[Driver]:
     fact = _ask_nvml(timeout)
     program = shutil.which("nvidia-smi") or shutil.which(_WSL_NVIDIA_SMI)
-    return (_ask_nvidia_smi(program, timeout) or fact) if fact.status == "absent" and program else fact
+    if program and fact.value is None and fact.status != "timed_out":
+        return _ask_nvidia_smi(program, timeout) or fact
+    return fact
 
 
 def _ask_nvml(timeout: float) -> Fact[Driver]:
@@ -31,7 +33,7 @@ def _ask_nvml(timeout: float) -> Fact[Driver]:
             return msgspec.json.decode(result.read_bytes(), type=Fact[Driver])
     if outcome.exit_code is None:
         return observed("timed_out", detail=f"NVML gave no answer in {timeout:g} s")
-    return observed("failed", Driver(problem="other"), outcome.output.strip()[-500:] or "NVML crashed")
+    return observed("failed", detail=outcome.output.strip()[-500:] or "the call into NVML crashed")
 
 
 def _ask_nvidia_smi(program: str, timeout: float) -> Fact[Driver] | None:

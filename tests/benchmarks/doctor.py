@@ -25,16 +25,24 @@ def whole(argv, **variables):
     return time.perf_counter() - start
 
 
-def until_first_finding(argv):
-    """In a real terminal, until the finding about the interpreter has been drawn."""
+def read_until(terminal, words):
+    drawn = b""
+    while words not in drawn:
+        assert select.select([terminal], [], [], 30)[0], drawn
+        drawn += os.read(terminal, 1 << 16)
+
+
+def until_first_finding(argv, enter_after=None):
+    """In a real terminal, until the interpreter's finding is drawn: from the start, or from a press of Enter."""
     ours, theirs = pty.openpty()
     start = time.perf_counter()
     variables = {**os.environ, "TERM": "xterm-256color", "COLUMNS": "100", "LINES": "30"}
     with subprocess.Popen(argv, stdin=theirs, stdout=theirs, stderr=theirs, env=variables) as child:
-        drawn = b""
-        while b"from a venv" not in drawn:
-            assert select.select([ours], [], [], 30)[0], drawn
-            drawn += os.read(ours, 1 << 16)
+        if enter_after:
+            read_until(ours, enter_after)
+            start = time.perf_counter()
+            os.write(ours, b"\r")
+        read_until(ours, b"from a venv")
         took = time.perf_counter() - start
         time.sleep(4)  # so that its probes do not weigh on the next measurement
         child.kill()
@@ -56,7 +64,8 @@ def main(rounds):
             "doctor": lambda: whole(doctor),
             "doctor --quick": lambda: whole([*doctor, "--quick"]),
             "first finding, doctor": lambda: until_first_finding(doctor),
-            "first finding, wizard": lambda: until_first_finding([PROGRAM, "wizard", "--step", "diagnose", *doctor[2:]]),
+            "wizard, from Enter": lambda: until_first_finding([PROGRAM, *doctor[2:]], enter_after=b"Another path"),
+            "wizard, from its start": lambda: until_first_finding([PROGRAM, "wizard", "--step=diagnose", *doctor[2:]]),
         }
         times = [{name: case() for name, case in cases.items()} for _ in range(rounds + 1)][1:]  # one to warm up
     for name in cases:

@@ -61,7 +61,8 @@ class PythonStep(Step):
             yield Button("Diagnose it", variant="primary", compact=True, id="to-diagnose")
 
     def on_mount(self) -> None:
-        self._look_for_pythons()
+        if self.choices.python is None:  # the other steps need a default
+            self._look_for_pythons()
 
     def enter(self) -> None:
         self._look_for_pythons()
