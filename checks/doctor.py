@@ -69,6 +69,7 @@ CHECKS: tuple[Check, ...] = (
     gpus.check_gpus,
     toolkit.check_toolkit,
     toolkit.check_toolkit_choice,
+    toolkit.check_architecture_list,
     modules.check_modules,
     compilers.check_compiler,
     compilers.check_build_helpers,

@@ -8,6 +8,7 @@ from trainwright.checks.torch_builds import runs_on
 from trainwright.core.facts import (
     BuildTools,
     Compiler,
+    DeepSpeedOps,
     Driver,
     Import,
     Modules,
@@ -24,6 +25,10 @@ def severities(facts, stack=None):
 
 def problems(facts, stack=None):
     return [name for name, severity in severities(facts, stack).items() if severity in ("error", "warning")]
+
+
+def with_python(facts, **fields):
+    return replace(facts, python=observed("present", replace(facts.python.value, **fields)))
 
 
 def torch_says(**runtime):
@@ -258,3 +263,29 @@ def test_a_container_that_lost_its_gpus():
 def test_a_cudnn_that_torch_refuses():
     imports = torch_says(cuda_available=True, cudnn_error="cuDNN version incompatibility")
     assert problems(machine(gpus=["8.0"], torch="2.14.1+cu130", imports=imports)) == ["cudnn.incompatible"]
+
+
+@pytest.mark.parametrize(("setting", "fits"), [("8.0", False), ("8.0+PTX", True), ("8.0 9.0a", True), ("Ampere", True)])
+def test_torch_cuda_arch_list(setting, fits):
+    facts = machine(gpus=["9.0"], torch="2.14.1+cu130", host={"variables": {"TORCH_CUDA_ARCH_LIST": setting}})
+    assert ("toolkit.architecture-list" not in problems(facts, "deepspeed")) is fits
+
+
+@pytest.mark.parametrize(("built_for", "expected"), [("2.12", ["deepspeed.ops-for-other-torch"]), ("2.13", [])])
+def test_prebuilt_deepspeed_ops_belong_to_one_torch(built_for, expected):
+    ops = DeepSpeedOps(prebuilt=["cpu_adam"], built_for_torch=built_for)
+    imports = {"deepspeed": observed("present", Import(imported=True, ops=ops))}
+    assert problems(machine(torch="2.13.0+cpu", packages={"deepspeed": "0.20.3"}, imports=imports)) == expected
+
+
+def test_an_activated_environment_that_is_not_the_shells_python():
+    facts = machine(torch="2.13.0+cpu", host={"variables": {"VIRTUAL_ENV": "/moved"}})
+    assert problems(with_python(facts, kind="system", is_shell_default=True)) == ["python.not-the-active-one"]
+
+
+def test_python_headers_and_gcc_matter_only_to_a_stack_that_compiles():
+    facts = machine(
+        torch="2.14.1+cpu", packages={"deepspeed": "0.20.3"}, build_tools=compilers("gcc", "8.5", ninja="ninja")
+    )
+    facts = with_python(facts, has_headers=False, torch=replace(facts.python.value.torch, oldest_gcc=11))
+    assert (problems(facts), problems(facts, "torch")) == (["compiler.too-old", "build.no-python-headers"], [])

@@ -62,6 +62,8 @@ def test_nvidia_smi_and_nvml_agree():
         "",
         "UUID",
         "UUID,0",
+        "0,UUID",
+        "UUID,UUID",
     ],
 )
 def test_our_reading_of_cuda_visible_devices_is_cudas(value):

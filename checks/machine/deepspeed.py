@@ -30,11 +30,16 @@ def check_deepspeed_ops(situation: Situation) -> Iterator[Finding]:
         )
         return
     usable = len(ops.prebuilt) + len(ops.buildable)
+    notes = ["An op matters only if your config asks for it."] if ops.unbuildable else []
+    toolkits = present(situation.facts.toolkits)
+    nvcc = toolkits.selected.version if toolkits and toolkits.selected else None
+    if torch.cuda and release(nvcc)[0] != release(torch.cuda)[0]:
+        notes.append("That rating overlooks the toolkit: no CUDA op can be built until nvcc suits torch.")
     yield Finding(
         id="deepspeed.ops",
-        severity="info" if ops.unbuildable else "ok",
+        severity="info" if notes else "ok",
         title=f"DeepSpeed rates {usable} of its {usable + len(ops.unbuildable)} ops as usable here",
-        cause="An op matters only if your config asks for it." if ops.unbuildable else "",
+        cause=" ".join(notes),
         evidence=evidence,
     )
     if "async_io" in ops.unbuildable and tools and not tools.has_libaio and situation.host.system == "Linux":

@@ -1,14 +1,17 @@
-"""Every nvcc, CUDA_HOME and CUDA_PATH, and the toolkit's version against torch's CUDA.
+"""Every nvcc, CUDA_HOME and CUDA_PATH, the toolkit's version against torch's CUDA, and TORCH_CUDA_ARCH_LIST.
 
 torch (2.13, cpp_extension.py) and DeepSpeed (0.20, op_builder/builder.py) refuse another major version.
 apex (setup.py, December 2026) refuses another minor version too.
 """
 
+import re
 from collections.abc import Iterator
 
 from ...core.facts import Toolkit, Toolkits, present
+from ...core.text import join_words
 from ..findings import Finding, Fix, seen
 from ..situation import Situation, release
+from ..torch_builds import runs_on
 from .modules import switch_cuda_module
 
 _SELECTED_BY = {"PATH": "the nvcc on PATH", "default": "the default place"}
@@ -79,6 +82,24 @@ def check_toolkit_choice(situation: Situation) -> Iterator[Finding]:
                 evidence=[seen(toolkits.selected_by, selected.home), seen(name, other.home)],
             )
             return
+
+
+def check_architecture_list(situation: Situation) -> Iterator[Finding]:
+    setting = situation.host.variables.get("TORCH_CUDA_ARCH_LIST", "")
+    if not situation.torch_cuda or not re.fullmatch(r"(\d+\.\d[af]?(\+PTX)?[; ]*)+", setting):
+        return  # it may also hold names, such as Ampere
+    entries = re.findall(r"(\d+)\.(\d[af]?)(\+PTX)?", setting)
+    built = [f"{'compute' if ptx else 'sm'}_{major}{minor}" for major, minor, ptx in entries]
+    here = sorted({gpu.capability for gpu in situation.gpus if gpu.capability})
+    if lacking := [capability for capability in here if not runs_on(built, capability)]:
+        yield Finding(
+            id="toolkit.architecture-list",
+            severity=situation.if_compiling("warning"),
+            title=f"TORCH_CUDA_ARCH_LIST leaves out this machine's compute capability {join_words(lacking)}",
+            cause='An extension built with it fails here with "no kernel image is available".',
+            evidence=situation.variables("TORCH_CUDA_ARCH_LIST"),
+            fixes=[situation.export("Build for the GPUs here.", TORCH_CUDA_ARCH_LIST=";".join(here))],
+        )
 
 
 def _missing(situation: Situation, toolkits: Toolkits, wanted: str) -> Finding:

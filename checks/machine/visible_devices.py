@@ -23,6 +23,8 @@ def _parse(setting: str, gpus: list[Gpu]) -> tuple[list[Gpu], str | None]:
         by_index = [gpu for gpu in gpus if digits and gpu.index == int(digits[0])]
         by_uuid = [gpu for gpu in gpus if name.startswith("GPU-") and (gpu.uuid or name).startswith(name)]
         gpu = next(iter(by_index or [one for one in by_uuid if one not in chosen] or by_uuid), None)
+        if chosen and name.startswith("GPU-") != setting.strip().startswith("GPU-"):  # numbers and UUIDs do not mix
+            return chosen, entry
         if gpu in chosen:  # a repeat voids the whole list
             return [], entry
         chosen += [gpu] if gpu else []
@@ -69,7 +71,7 @@ def check_visible_devices(situation: Situation) -> Iterator[Finding]:
         id="visible-devices.invalid",
         severity="warning" if chosen or not gpus else "error",
         title=f"{_NAME}={setting} is not a list of this machine's GPUs",
-        cause=f"CUDA stops at {fault!r}, {outcome}. Each entry must be the number or UUID of a GPU, used once.",
+        cause=f"CUDA stops at {fault!r}, {outcome}. It takes numbers or UUIDs of GPUs, each once.",
         evidence=evidence,
         fixes=[
             *([mended] if possible and "GPU-" not in setting else []),

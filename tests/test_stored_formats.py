@@ -1,0 +1,53 @@
+"""What each format version wrote must open, whole, for ever. Add to stored/; never edit what is there."""
+
+import json
+import shutil
+
+import msgspec
+from support import ROOT, cli_json
+from trainwright.core.facts import load_facts
+from trainwright.core.progress import ProgressTracker
+from trainwright.core.runs import Run
+from trainwright.recipes.project import open_project
+
+V1 = ROOT / "tests/stored/v1"
+
+
+def holds(read, stored):
+    """A later release may add fields, but not lose one."""
+    if isinstance(stored, dict):
+        return all(key in read and holds(read[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(read) == len(stored) and all(map(holds, read, stored))
+    return read == stored
+
+
+def test_records_lose_nothing():
+    run = Run(V1 / "run")
+    records = {"facts.json": load_facts(V1 / "facts.json"), "run/plan.json": run.plan(), "run/state.json": run.status()}
+    for name, record in records.items():
+        assert holds(msgspec.to_builtins(record), json.loads((V1 / name).read_text())), name
+
+
+def test_saved_facts_are_judged():
+    assert cli_json("doctor", "--from", V1 / "facts.json")["findings"][0]["id"] == "import.torch.fails"
+
+
+def test_a_run_folder_is_explained():
+    answer = cli_json("status", shutil.copytree(V1 / "run", "run"), code=1)
+    assert answer["findings"][0]["id"] == "import.training-package-missing"
+
+
+def test_a_config_and_its_finished_stage(venv, tmp_path):
+    shutil.copy(V1 / "trainwright.toml", tmp_path)
+    (tmp_path / "output/prepare").mkdir(parents=True)
+    shutil.copy(V1 / "prepare-stage.json", tmp_path / "output/prepare/stage.json")
+    assert open_project().config.pretrain.steps == 300
+    assert cli_json("run", "--python", venv.python)["stages"][0]["state"] == "skipped"
+
+
+def test_metrics():
+    tracker = ProgressTracker()
+    for line in (V1 / "metrics.jsonl").read_text().splitlines():
+        tracker.read_metric(line)
+    assert (tracker.progress.step, tracker.progress.total_steps, len(tracker.losses)) == (3, 300, 3)
