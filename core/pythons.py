@@ -52,12 +52,12 @@ def find_python(name: str | None) -> str:
             return default
         raise UserError("There is no `python` or `python3` on PATH. Name an interpreter with --python.")
     path = absolute(name)
-    on_path = shutil.which(name) if not os.path.dirname(name) else None
-    if on_path:
+    # A folder first: `env` is a common name for an environment, and a program too.
+    if inside := _interpreter_in(path):
+        return find_python(str(inside))
+    if not os.path.dirname(name) and (on_path := shutil.which(name)):
         return os.path.abspath(on_path)
     if os.path.isdir(path):
-        if inside := _interpreter_in(path):
-            return find_python(str(inside))
         raise UserError(f"{path} is a folder with no Python interpreter in it.")
     if os.path.islink(path) and not os.path.exists(path):
         raise UserError(

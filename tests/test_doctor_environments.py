@@ -73,6 +73,11 @@ def test_quick_imports_nothing(venv, tmp_path):
     assert not (tmp_path / "imported").exists()
 
 
+def test_an_environment_called_env_is_not_the_program_env(tmp_path):
+    Venv.create(tmp_path / "env")
+    assert "python.ok" in doctor("env", "--quick")
+
+
 def test_a_program_that_is_no_python():
     assert problems(doctor("/bin/false", code=1)) == ["python.broken"]
 
