@@ -94,6 +94,7 @@ class Package(Struct, kw_only=True, frozen=True):
     summary: str = ""
     requires: list[str] = []
     requires_python: str | None = None
+    from_conda: bool = False
     built_for: str | None = None  # the one CPython version that its wheel fits
 
 

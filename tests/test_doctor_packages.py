@@ -1,6 +1,7 @@
 """The doctor on packages that do not fit: real releases, really compiled modules, and shadows."""
 
 import os
+import shutil
 import subprocess
 import sysconfig
 
@@ -23,6 +24,7 @@ def overlay(venv, train_python):
         (["tokenizers==0.15.2"], "requirement.tokenizers"),
         (["huggingface_hub==0.20.0"], "requirement.huggingface-hub"),
         (["pydantic==1.10.13"], "requirement.pydantic"),
+        (["protobuf==3.19.6"], "import.sentencepiece.fails"),
         (["sentencepiece==0.1.99"], "pair.sentencepiece-protobuf"),
         (["torchvision==0.29.1", "pillow"], "pair.torchvision-torch"),
     ],
@@ -32,7 +34,7 @@ def test_one_wrong_release_is_one_finding_and_its_fix_works(overlay, packages, f
     findings = doctor(overlay.python, code=1)
     assert problems(findings) == [finding]
     run_fix(findings[finding])
-    assert problems(doctor(overlay.python, "--quick")) == []
+    assert problems(doctor(overlay.python)) == []
 
 
 @pytest.mark.slow
@@ -160,3 +162,40 @@ def test_wandb(venv, tmp_path, monkeypatch):
     assert "wandb.offline" in doctor(venv.python, "--quick", env={**os.environ, "WANDB_MODE": "offline"})
     (tmp_path / "home/.netrc").write_text("machine api.wandb.ai\n  password x\n")
     assert "wandb.not-logged-in" not in doctor(venv.python, "--quick")
+
+
+@pytest.mark.parametrize(
+    ("source", "package"),
+    [("import typing_extras", "typing-extras"), ("import ctypes; ctypes.CDLL('libcudnn.so.77')", "nvidia-cudnn-cu77")],
+)
+def test_a_package_whose_files_are_gone_is_the_one_to_reinstall(venv, source, package):
+    venv.add("torch", source)
+    venv.add(package)
+    shutil.rmtree(venv.site / package.replace("-", "_"))
+    assert doctor(venv.python)["import.torch.fails"]["fixes"][0]["commands"][0].endswith(f" {package}==1.0")
+
+
+def test_a_torch_that_hands_numpy_2_an_unusable_array(venv):
+    source = """
+import numpy
+class Array:
+    numpy = lambda self: self
+    def __repr__(self): raise TypeError("can only be called with ndarray object")
+zeros = lambda size: Array()
+"""
+    venv.add("torch", source, "2.1.2")
+    venv.add("numpy", version="2.0.2")
+    assert problems(doctor(venv.python)) == ["pair.torch-numpy"]
+
+
+def test_condas_packages_need_not_meet_pips_list(venv):
+    venv.add("torch", metadata="Requires-Dist: cffi")
+    assert problems(doctor(venv.python, "--quick")) == ["requirement.of-torch"]
+    (venv.site / "torch-1.0.dist-info/INSTALLER").write_text("conda")
+    assert problems(doctor(venv.python, "--quick")) == []
+
+
+@pytest.mark.slow
+def test_the_real_unrelated_apex_is_one_finding(overlay):
+    overlay.install("apex==0.9.10.dev0")
+    assert problems(doctor(overlay.python, "--quick")) == ["apex.unrelated"]

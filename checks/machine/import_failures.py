@@ -16,6 +16,8 @@ _CRASHES = {
     "SIGBUS": "A library file is probably cut short, as after an install onto a full disk.",
 }
 _BUILT_FROM_SOURCE = ("flash_attn", "horovod", "transformer_engine")
+# Without dependencies, so that torch stays as it is; without the cache, which may hold the same bad build.
+_AFRESH = ("--force-reinstall", "--no-deps", "--no-cache-dir")
 _TORCH_SYMBOL = re.compile(r"undefined symbol: _ZN?\w*?(2at|3c10|4c10d|5torch)")
 
 
@@ -37,7 +39,7 @@ def describe_failure(situation: Situation, python: Python, name: str, fact: Fact
         cause = _CRASHES.get(result.signal, "Compiled code crashed, most often for a library of the wrong version.")
         evidence, fixes = [*evidence, *loader], [*_leave_out_preload(situation), afresh]
     else:
-        error = result.error or fact.detail
+        error = f"No module named '{name}'" if fact.status == "absent" else result.error or fact.detail
         kind, title = (
             "fails",
             f"{action} fails: {error.strip().splitlines()[0][:80]}" if error.strip() else f"{action} fails",
@@ -45,7 +47,7 @@ def describe_failure(situation: Situation, python: Python, name: str, fact: Fact
         if "undefined symbol" in error:
             kind, title = "undefined-symbol", f"{action} fails on an undefined symbol"
         evidence = [seen(action, error), *evidence, *(loader if ".so" in error else [])]
-        cause, fixes = _explain(situation, python, name, fact, error, afresh)
+        cause, fixes = _explain(situation, python, name, error, afresh)
     retry = situation.command(python.executable, "-X", "faulthandler", "-c", f"import {name}")
     fixes = [*fixes, Fix(summary="See it for yourself, with the whole traceback.", commands=[retry])]
     return Finding(
@@ -53,20 +55,31 @@ def describe_failure(situation: Situation, python: Python, name: str, fact: Fact
     )
 
 
-def _explain(
-    situation: Situation, python: Python, name: str, fact: Fact[Import], error: str, afresh: Fix
-) -> tuple[str, list[Fix]]:
-    if fact.status == "absent":
-        return "pip's record of it is there, but its files are gone.", [afresh]
+def _explain(situation: Situation, python: Python, name: str, error: str, afresh: Fix) -> tuple[str, list[Fix]]:
     if "nccl" in situation.host.variables.get("LD_PRELOAD", "") and "undefined symbol: nccl" in error:
         return "LD_PRELOAD forces an NCCL older than torch's own.", _leave_out_preload(situation)
     if name != "torch" and _TORCH_SYMBOL.search(error):
         version = f" {python.torch.version}" if python.torch else ""
         return f"Its compiled code was built against another torch than the installed one{version}.", [afresh]
+    if gutted := _gutted_package(python, error):
+        again = _reinstall_command(situation, python, gutted)
+        return f"pip has a record of {gutted}, but a file of it is gone.", [
+            Fix(summary="Reinstall it.", commands=[again])
+        ]
     known = explain_logs([log_of_text("import", error)], python=python.executable, shell=situation.host.shell)
     if known and known[0].severity == "error" and known[0].id != UNRECOGNISED:
         return f"{known[0].title}. {known[0].cause}", [*known[0].fixes, afresh]
     return "The error is not one that trainwright knows. The evidence shows where it was raised.", [afresh]
+
+
+def _gutted_package(python: Python, error: str) -> str | None:
+    """The installed package that should have held the module or the CUDA library that was not found."""
+    if module := re.search(r"No module named '(\w+)'", error):
+        name = LIBRARIES[module[1]].package if module[1] in LIBRARIES else module[1].lower().replace("_", "-")
+        return name if name in python.packages and name != "torch" else None  # torch comes back through its recipe
+    library = re.search(r"lib(\w+)\.so[\d.]*: cannot open shared object file", error)
+    stem = library[1].lower().replace("cudart", "cuda-runtime") if library else None
+    return next((name for name in python.packages if re.fullmatch(rf"nvidia-{stem}(-cu\d+)?", name)), None)
 
 
 def _leave_out_preload(situation: Situation) -> list[Fix]:
@@ -81,10 +94,12 @@ def _reinstall(situation: Situation, python: Python, name: str) -> Fix:
         return build_apex(situation)
     if package not in python.packages:
         return Fix(summary=f"Check out or install {name} afresh.")
-    # Without its dependencies, so that torch stays as it is; without the cache, which holds the same bad build.
-    flags = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
     if name in _BUILT_FROM_SOURCE:
-        rebuild = situation.pip("install", *flags, "--no-build-isolation", package)
+        rebuild = situation.pip("install", *_AFRESH, "--no-build-isolation", package)
         return Fix(summary="Rebuild it against the installed torch.", commands=[rebuild])
-    again = situation.pip("install", *flags, f"{package}=={python.packages[package].version}")
+    again = _reinstall_command(situation, python, package)
     return Fix(summary="Reinstall it, in case its files are damaged.", commands=[again])
+
+
+def _reinstall_command(situation: Situation, python: Python, package: str) -> str:
+    return situation.pip("install", *_AFRESH, f"{package}=={python.packages[package].version}")

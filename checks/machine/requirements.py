@@ -15,6 +15,7 @@ from ...core.libraries import LIBRARIES
 from ...core.text import join_words
 from ..findings import Finding, Fix, Severity, seen
 from ..situation import Situation, release
+from .apex import is_unrelated_apex
 from .suspects import Suspect
 
 _PLATFORMS = {"Linux": "linux", "Darwin": "darwin", "Windows": "win32"}
@@ -36,9 +37,10 @@ def admits(specifier: SpecifierSet | str, version: str) -> bool:
 
 
 def requirement_suspects(situation: Situation, python: Python) -> Iterator[Suspect]:
-    roots = [library.package for library in LIBRARIES.values()]
+    modules = [module for module in LIBRARIES if not (module == "apex" and is_unrelated_apex(python))]
+    roots = [LIBRARIES[module].package for module in modules]
     needs = _needs(situation, python, roots)
-    used = [library.package for module, library in LIBRARIES.items() if situation.uses(module)]
+    used = [LIBRARIES[module].package for module in modules if situation.uses(module)]
     in_use = {*used, *(need.name for need in (needs if used == roots else _needs(situation, python, used)))}
 
     def severity(dependents: list[str]) -> Severity:
@@ -67,7 +69,9 @@ def requirement_suspects(situation: Situation, python: Python) -> Iterator[Suspe
     for dependent, lacking in absent.items():
         if fresh := [need for need in lacking if need.name not in reported]:
             reported.update(need.name for need in fresh)
-            yield _absent(situation, python, fresh, severity([dependent]))
+            # conda goes by its own list, which leaves out what its build does not use.
+            level = "info" if python.packages[dependent].from_conda else severity([dependent])
+            yield _absent(situation, python, fresh, level)
 
 
 def _is_met(python: Python, need: _Need) -> bool:
@@ -211,4 +215,4 @@ def _other_python(situation: Situation, python: Python, names: list[str], in_use
             ],
             fixes=[situation.unset("PYTHONPATH", "Take that folder out of PYTHONPATH.")] if foreign else [afresh],
         )
-        yield Suspect(finding=finding, signs=_signs(*misfits))
+        yield Suspect(finding=finding, signs=_signs(*misfits), breaks=tuple(name.replace("-", "_") for name in misfits))

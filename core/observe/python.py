@@ -27,7 +27,10 @@ def probe_python(executable: str, timeout: float) -> Fact[Python]:
         # Before 3.8 the probe is not even valid Python.
         named = re.match(r"Python (\d+\.\d+\.\d+)", capture([executable, "-V"], timeout).output)
         partial = Python(executable=executable, version=named[1]) if named else None
-        return observed("failed", partial, _last_lines(outcome.output) or f"exit code {outcome.exit_code}")
+        fatal = re.search("^Fatal Python error: .*", outcome.output, re.MULTILINE)  # amid a page of its settings
+        return observed(
+            "failed", partial, _last_lines(fatal[0] if fatal else outcome.output) or f"exit code {outcome.exit_code}"
+        )
     result["is_shell_default"] = is_shell_python(executable)
     return observed("present", msgspec.convert(result, Python))
 

@@ -73,6 +73,7 @@ def packages_in(folder: str) -> dict[str, dict[str, Any]]:
                 # Without the URL of a direct reference, which can hold a token.
                 "requires": [re.sub(r" ?@ ?\S+", "", value) for name, value in header if name == "Requires-Dist"],
                 "requires_python": fields.get("Requires-Python"),
+                "from_conda": read_text(os.path.join(path, "INSTALLER"), 16).strip() == "conda",
                 "built_for": wheel and f"3.{wheel[1]}",
             }
     return packages

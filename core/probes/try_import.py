@@ -61,7 +61,7 @@ def describe_torch(torch: Any) -> dict[str, Any]:
     runtime: dict[str, Any] = {}
     if "numpy" in sys.modules:
         try:
-            torch.zeros(1).numpy()
+            repr(torch.zeros(1).numpy())  # across NumPy 1 and 2, the array can be made and yet be unusable
         except Exception as error:
             runtime["numpy_error"] = str(error)
     if not (torch.version.cuda or getattr(torch.version, "hip", None)):
