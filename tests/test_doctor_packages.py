@@ -180,7 +180,7 @@ def test_a_torch_that_hands_numpy_2_an_unusable_array(venv):
 import numpy
 class Array:
     numpy = lambda self: self
-    def __repr__(self): raise TypeError("can only be called with ndarray object")
+    def __repr__(self): raise TypeError
 zeros = lambda size: Array()
 """
     venv.add("torch", source, "2.1.2")

@@ -25,6 +25,11 @@ def first_of_chain(error: BaseException) -> BaseException:
     return error
 
 
+def message_of(error: BaseException) -> str:
+    """Never empty, since an empty field means that there was no error."""
+    return str(error).strip()[:2000] or type(error).__name__
+
+
 def describe_error(error: BaseException) -> dict[str, Any]:
     frames = []
     trace = error.__traceback__
@@ -63,7 +68,7 @@ def describe_torch(torch: Any) -> dict[str, Any]:
         try:
             repr(torch.zeros(1).numpy())  # across NumPy 1 and 2, the array can be made and yet be unusable
         except Exception as error:
-            runtime["numpy_error"] = str(error)
+            runtime["numpy_error"] = message_of(error)
     if not (torch.version.cuda or getattr(torch.version, "hip", None)):
         return runtime
     with warnings.catch_warnings(record=True):
@@ -74,11 +79,11 @@ def describe_torch(torch: Any) -> dict[str, Any]:
             runtime["cuda_available"] = bool(devices)
             runtime["architectures"] = torch.cuda.get_arch_list()
         except Exception as error:
-            runtime["cuda_error"] = str(error).strip()[:2000]
+            runtime["cuda_error"] = message_of(error)
     try:
         runtime["cudnn"] = torch.backends.cudnn.version()
     except Exception as error:
-        runtime["cudnn_error"] = str(error).strip()[:2000]
+        runtime["cudnn_error"] = message_of(error)
     with contextlib.suppress(Exception):  # a build without NCCL, as on Windows
         runtime["nccl_built_for"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
         runtime.update(loaded_nccl())
