@@ -11,13 +11,20 @@ from .environment import BuildOptions, plan_replace_torch, plan_training_env
 
 
 class Recipe(NamedTuple):
+    action: str  # short enough for a button
     summary: str
     plan: Callable[[Facts, BuildOptions], Plan]
 
 
 RECIPES = {
-    TRAINING_ENV: Recipe("Make or complete an environment, with the torch that suits this machine", plan_training_env),
-    REPLACE_TORCH: Recipe("Swap an environment's torch for the build that suits this machine", plan_replace_torch),
+    TRAINING_ENV: Recipe(
+        "Install what is missing",
+        "Make or complete an environment, with the torch that suits this machine",
+        plan_training_env,
+    ),
+    REPLACE_TORCH: Recipe(
+        "Replace torch", "Swap an environment's torch for the build that suits this machine", plan_replace_torch
+    ),
 }
 
 

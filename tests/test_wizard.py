@@ -39,7 +39,7 @@ async def test_a_newcomer_presses_enter_until_a_model_is_trained(tmp_path):
     async with app.run_test(size=SMALL) as pilot:
         await see(app, "A new environment")
         await pilot.press("home", "enter")
-        await see(app, "Enter shows the fix")
+        await see(app, "Enter shows a plan")
         await pilot.press("enter")
         await see(app, "This is the plan")
         assert not (tmp_path / "home/.venvs").exists()
@@ -93,7 +93,12 @@ async def test_findings_stream_in_and_keys_work_while_a_probe_hangs(venv):
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 async def test_every_step_is_reached_by_mouse_and_by_key(venv, size):
     app = Wizard(python=venv.python)
-    headings = {"monitor": "No runs yet", "pipeline": "learn from", "fix": "Run this plan", "diagnose": "Fix it"}
+    headings = {
+        "monitor": "No runs yet",
+        "pipeline": "learn from",
+        "fix": "Run this plan",
+        "diagnose": "Install what is missing",
+    }
     async with app.run_test(size=size) as pilot:
         for step, words in headings.items():
             await pilot.click(f"#tab-{step}")

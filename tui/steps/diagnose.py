@@ -16,6 +16,7 @@ from ...checks.situation import Situation
 from ...core.facts import Facts
 from ...core.gather import stream_facts
 from ...core.pythons import find_python
+from ...recipes.builds import RECIPES
 from ..background import Job
 from ..render import examining_text, findings_summary, marked, plain, runnable, short_path, whole_finding
 from ..widgets.choice_list import ChoiceList
@@ -53,7 +54,7 @@ class DiagnoseStep(Step):
             with VerticalScroll(id="details"):
                 yield Static(id="finding")
         with Horizontal(classes="buttons"):
-            yield Button("Fix it", compact=True, id="fix-it")
+            yield Button("", compact=True, id="fix-it")
             yield Button("Go on to training", compact=True, id="to-pipeline")
             yield Button("Copy command", compact=True, id="copy")
 
@@ -99,7 +100,7 @@ class DiagnoseStep(Step):
             verdict = examining_text(facts.pending)
         else:
             self.choices.missing[facts.target] = missing_modules(Situation(facts, "transformers"))
-            next_step = "shows the fix" if first_recipe(findings) else "goes on to training"
+            next_step = "shows a plan" if first_recipe(findings) else "goes on to training"
             verdict = f"{findings_summary(findings) or 'No problems found'}. Enter {next_step}."
         self.query_one("#verdict", Static).update(plain(verdict))
 
@@ -123,7 +124,10 @@ class DiagnoseStep(Step):
         self.query_one("#finding", Static).update(whole_finding(finding) if finding else "")
         must_fix = first_recipe(self.findings) is not None
         fix, go_on = self.query_one("#fix-it", Button), self.query_one("#to-pipeline", Button)
-        fix.display = self._recipe() is not None
+        recipe = self._recipe()
+        # Named, since it may be for another finding than the marked one.
+        fix.display, fix.label = recipe is not None, RECIPES[recipe].action if recipe else ""
+        fix.refresh(layout=True)
         fix.variant, go_on.variant = ("primary", "default") if must_fix else ("default", "primary")
         self.query_one("#copy").display = bool(self._commands())
         self.refresh_bindings()
