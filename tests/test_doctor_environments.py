@@ -24,7 +24,6 @@ def test_findings_keep_the_contracts_shape(venv):
     ("source", "kind", "words"),
     [
         ("raise RuntimeError('no good')", "fails", "RuntimeError: no good"),
-        ("import sys; sys.modules['torch'] = type(sys)('torch')", "fails", "import torch fails: AttributeError"),
         ("import sys; sys.exit(3)", "fails", "SystemExit: 3"),
         ("import ctypes; ctypes.CDLL('libcudnn.so.77')", "fails", "cannot find libcudnn.so.77"),
         ("import ctypes\nctypes.string_at(0)", "crashes", "SIGSEGV"),
@@ -41,6 +40,12 @@ def test_a_broken_torch_is_one_cause(venv, source, kind, words):
     assert [finding["id"] for finding in errors] == [f"import.torch.{kind}"]
     assert words in str(errors[0])
     assert "deepspeed" in errors[0]["cause"]
+
+
+def test_a_torch_cut_down_to_an_empty_file(venv):
+    venv.add("torch")
+    (venv.site / "torch/__init__.py").write_text("")
+    assert doctor(venv.python, code=1)["import.torch.fails"]["title"].startswith("import torch fails: AttributeError")
 
 
 def test_a_grandchild_that_keeps_the_output_open_is_no_hang(venv):
