@@ -90,6 +90,7 @@ async def test_findings_stream_in_and_keys_work_while_a_probe_hangs(venv):
         assert "build training-env" in app.clipboard
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 async def test_every_step_is_reached_by_mouse_and_by_key(venv, size):
     app = Wizard(python=venv.python)
@@ -132,6 +133,7 @@ async def test_bad_data_is_refused_and_a_failed_stage_leads_to_its_fix(venv, tmp
         await see(app, "Complete a training environment")
 
 
+@pytest.mark.slow
 async def test_quitting_leaves_the_run_going_and_reopening_finds_it():
     run = start_script("import time; print('[red]日本語[/] step 1/9 loss 3\\nstep 2/9 loss nan'); time.sleep(120)")
     for _ in range(2):
