@@ -92,6 +92,11 @@ def test_cuda_visible_devices(value, expected):
     assert {name: severities(facts)[name] for name in problems(facts)} == expected
 
 
+def test_a_number_after_the_same_gpus_uuid_leaves_that_gpu_visible():
+    facts = machine(gpus=["9.0"], torch="2.14.1+cu130", host={"variables": {"CUDA_VISIBLE_DEVICES": "GPU-1a2b,0"}})
+    assert severities(facts)["visible-devices.invalid"] == "warning"
+
+
 def test_hidden_gpus_are_one_cause():
     host = {"variables": {"CUDA_VISIBLE_DEVICES": "4"}}
     facts = machine(gpus=["9.0"], torch="2.14.1+cu130", host=host, imports=torch_says(cuda_error="none"))

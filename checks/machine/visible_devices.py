@@ -23,7 +23,8 @@ def _parse(setting: str, gpus: list[Gpu]) -> tuple[list[Gpu], str | None]:
         by_index = [gpu for gpu in gpus if digits and gpu.index == int(digits[0])]
         by_uuid = [gpu for gpu in gpus if name.startswith("GPU-") and (gpu.uuid or name).startswith(name)]
         gpu = next(iter(by_index or [one for one in by_uuid if one not in chosen] or by_uuid), None)
-        if chosen and name.startswith("GPU-") != setting.strip().startswith("GPU-"):  # numbers and UUIDs do not mix
+        # Seen on one GPU: "UUID,0" leaves it visible. Other mixtures are taken to stop here too.
+        if chosen and name.startswith("GPU-") != setting.strip().startswith("GPU-"):
             return chosen, entry
         if gpu in chosen:  # a repeat voids the whole list
             return [], entry
