@@ -81,6 +81,10 @@ class Situation:
     def pip(self, *arguments: str) -> str:
         return self.command(self.python.executable if self.python else self.facts.target, "-m", "pip", *arguments)
 
+    def reinstall(self, *arguments: str) -> str:
+        """Without dependencies, so that torch stays as it is; without the cache, which may hold the same bad build."""
+        return self.pip("install", "--force-reinstall", "--no-deps", "--no-cache-dir", *arguments)
+
     def recipe_fix(self, recipe: str, summary: str) -> Fix:
         stack = ("--for", self.stack.name) if self.stack.name != "torch" or self.stack_is_chosen else ()
         command = self.command("trainwright", "build", recipe, "--python", self.facts.target, *stack)

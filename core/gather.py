@@ -85,14 +85,13 @@ class _Gathering:
 
     def _next(self) -> tuple[str, Fact[Any]]:
         name, deadline = min(self._deadlines.items(), key=lambda item: item[1])
-        try:
-            while (finished := self._finished.get(timeout=max(0, deadline - time.monotonic())))[
-                0
-            ] not in self._deadlines:
-                pass  # the late answer of one that was given up on
-        except queue.Empty:
-            return name, observed("timed_out", detail=f"{self._timeout:g} s")
-        return finished
+        while True:
+            try:
+                answered, fact = self._finished.get(timeout=max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                return name, observed("timed_out", detail=f"{self._timeout:g} s")
+            if answered in self._deadlines:  # not the late answer of one that was given up on
+                return answered, fact
 
     def _record(self, name: str, fact: Fact[Any]) -> None:
         del self._deadlines[name]

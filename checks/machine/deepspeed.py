@@ -17,9 +17,7 @@ def check_deepspeed_ops(situation: Situation) -> Iterator[Finding]:
     evidence = [seen(state, ", ".join(names)) for state, names in groups.items() if names]
     # OpBuilder.load refuses a prebuilt op unless torch's major and minor are those it was built with.
     if ops.prebuilt and release(ops.built_for_torch)[:2] not in ((0,), (0, 0), release(torch.version)[:2]):
-        again = situation.pip(
-            "install", "--force-reinstall", "--no-deps", "--no-cache-dir", f"deepspeed=={imported.version}"
-        )
+        again = situation.reinstall(f"deepspeed=={imported.version}")
         yield Finding(
             id="deepspeed.ops-for-other-torch",
             severity="error",

@@ -16,8 +16,6 @@ _CRASHES = {
     "SIGBUS": "A library file is probably cut short, as after an install onto a full disk.",
 }
 _BUILT_FROM_SOURCE = ("flash_attn", "horovod", "transformer_engine")
-# Without dependencies, so that torch stays as it is; without the cache, which may hold the same bad build.
-_AFRESH = ("--force-reinstall", "--no-deps", "--no-cache-dir")
 _TORCH_SYMBOL = re.compile(r"undefined symbol: _ZN?\w*?(2at|3c10|4c10d|5torch)")
 
 
@@ -95,11 +93,11 @@ def _reinstall(situation: Situation, python: Python, name: str) -> Fix:
     if package not in python.packages:
         return Fix(summary=f"Check out or install {name} afresh.")
     if name in _BUILT_FROM_SOURCE:
-        rebuild = situation.pip("install", *_AFRESH, "--no-build-isolation", package)
+        rebuild = situation.reinstall("--no-build-isolation", package)
         return Fix(summary="Rebuild it against the installed torch.", commands=[rebuild])
     again = _reinstall_command(situation, python, package)
     return Fix(summary="Reinstall it, in case its files are damaged.", commands=[again])
 
 
 def _reinstall_command(situation: Situation, python: Python, package: str) -> str:
-    return situation.pip("install", *_AFRESH, f"{package}=={python.packages[package].version}")
+    return situation.reinstall(f"{package}=={python.packages[package].version}")

@@ -13,7 +13,6 @@ def check_pip(situation: Situation) -> Iterator[Finding]:
         return
     own = python.packages.get("pip")
     use_module = Fix(summary="Call pip through the interpreter.", commands=[situation.pip("--version")])
-    # Which `pip` is on PATH matters only for the interpreter that is on PATH too.
     if command and command.value and own and command.value.location != own.location:
         yield Finding(
             id="pip.other-python",
