@@ -7,7 +7,7 @@ import click
 
 from ... import __version__
 from ...core.errors import UserError, describe_os_error
-from . import building, diagnosing, explaining, projects, running
+from . import building, diagnosing, explaining, projects, running, watching
 from .output import INTERRUPTED, WRONG_USE, at_terminal, json_option, print_json, tell
 
 
@@ -47,8 +47,9 @@ def wizard(context: click.Context, python: str | None, step: str | None, as_json
     return running.open_wizard(python=python, step=step)
 
 
-for _command in (*diagnosing.COMMANDS, *explaining.COMMANDS, *building.COMMANDS, *projects.COMMANDS, *running.COMMANDS):
-    trainwright.add_command(_command)
+for _module in (diagnosing, explaining, building, projects, running, watching):
+    for _command in _module.COMMANDS:
+        trainwright.add_command(_command)
 
 
 def run_command_line(arguments: list[str]) -> int:
