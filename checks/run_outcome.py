@@ -43,7 +43,7 @@ def explain_lost_run(run_id: str, host: str, orphan_pids: list[int], shell: Shel
         commands=[command_line(["trainwright", "resume", run_id], shell)],
     )
     stop = Fix(
-        summary="Its stage is still running, unwatched. End it first.",
+        summary="Its stage is still ending. This waits for that.",
         commands=[command_line(["trainwright", "stop", run_id], shell)],
     )
     return Finding(

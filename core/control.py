@@ -12,11 +12,10 @@ from pathlib import Path
 
 from .errors import UserError
 from .plans import Plan
-from .processes import end_group, own_command, own_group, start_time
+from .processes import own_command, own_group, start_time
 from .runs import Run, Stage, Status, list_runs, runs_folder
+from .stopping import AT_ONCE, end_orphans, ending_lock, longest_stop
 from .storage import require_writable, unused_path
-
-STOP_GRACE_SECONDS = 30.0  # for a stage to save a checkpoint before it is killed
 
 
 def start_run(plan: Plan) -> Run:
@@ -34,6 +33,12 @@ def start_run(plan: Plan) -> Run:
 def resume_run(run: Run) -> None:
     """Go on from the first stage that did not finish. A run that succeeded is left alone."""
     plan = run.plan()
+    with ending_lock(run):
+        end_orphans(run)
+        _resume(run, plan)
+
+
+def _resume(run: Run, plan: Plan) -> None:
     with _claim(plan):
         status = run.status()
         if status.is_live or status.orphans:
@@ -50,19 +55,20 @@ def resume_run(run: Run) -> None:
         _start_supervisor(run, stages)
 
 
-def stop_run(run: Run) -> Status:
-    """Ask the run to stop, and wait until it has."""
+def stop_run(run: Run, *, at_once: bool = False) -> Status:
+    """Ask the run to stop, and wait until it has. `at_once` leaves no time for a checkpoint."""
     status = run.status()
-    if status.is_live:
+    if status.is_live or status.orphans:
         # A file, not a signal: it works from another host, and cannot hit a stranger's process.
-        run.stop_request.touch()
-    for force in (False, True):
-        for stage in status.orphans:
-            end_group(stage.pid or 0, force=force)
-        deadline = time.monotonic() + STOP_GRACE_SECONDS
-        while ((status := run.status()).is_live or status.orphans) and time.monotonic() < deadline:
-            time.sleep(0.1)
-    return status
+        with run.stop_request.open("w" if at_once else "a") as request:
+            request.write(AT_ONCE if at_once else "")
+    deadline = time.monotonic() + longest_stop(run.plan().steps)
+    while (status := run.status()).is_live and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if status.state == "lost" and status.is_local:
+        with ending_lock(run):
+            end_orphans(run)
+    return run.status()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from msgspec import Struct
 from .shell import Shell, command_line
 
 PLAN_VERSION = 1
+STOP_GRACE_SECONDS = 30.0
 
 
 class File(Struct, kw_only=True, frozen=True):
@@ -26,6 +27,7 @@ class Step(Struct, kw_only=True, frozen=True):
     files: list[File] = []  # written first
     diff: str = ""  # what it will change in source files, for showing
     finishes_after: str = ""  # once it has printed this, a stop waits for it to end
+    stop_seconds: float = STOP_GRACE_SECONDS  # from SIGTERM to SIGKILL
 
 
 class Plan(Struct, kw_only=True, frozen=True):

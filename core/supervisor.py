@@ -4,6 +4,7 @@ import contextlib
 import errno
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,22 +12,23 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from .control import STOP_GRACE_SECONDS
 from .errors import UserError, describe_os_error
 from .facts import save_facts
 from .observe.limits import oom_kills
 from .plans import Step
-from .processes import end_group, environment_for, own_group, signal_name, start_time
+from .processes import end_group, environment_for, own_command, own_group, signal_name, start_time
 from .pythons import find_python
 from .runs import Run, Stage, StageState
+from .stopping import RUN_VARIABLE, Ending, sweep
 from .storage import write_whole
 
 _POLL_SECONDS = 0.2
 _HEARTBEAT_SECONDS = 5.0
-_FINISHING_SECONDS = 600.0
 _FACTS_SECONDS = 10.0
 # The count is the whole machine's, so an older kill may be someone else's. A launcher takes up to a minute to give up.
 _OOM_KILL_RELEVANT_SECONDS = 90.0
+_RESERVE_BYTES = 256 << 10
+_FULL_BYTES = 128 << 10
 _CANNOT_START = 127  # as a shell reports it
 
 
@@ -37,12 +39,15 @@ class _Supervisor:
         self._status = run.status()
         self._signalled = False
         self._lock: int | None = None
+        self._reserve = run.folder / ".reserve"  # given up when the disk fills, so that the end can be recorded
         self._last_beat = 0.0
         self._oom_kills, self._last_oom_kill = oom_kills(), -math.inf
 
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
+        with contextlib.suppress(OSError):
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
         status = self._status
         status.state = "running"
         for step, stage in zip(self._plan.steps, status.stages, strict=True):
@@ -57,10 +62,12 @@ class _Supervisor:
             stage.state, stage.started = "running", time.time()
             stage.state, stage.ended = self._run_step(step, stage), time.time()
             if stage.state == "failed" or stage.state == "stopped":
+                sweep(self._run)
                 status.state = stage.state
         if status.state == "running":
             status.state = "succeeded"
         status.ended = time.time()
+        self._free_reserve()
         self._save()
 
     def _run_step(self, step: Step, stage: Stage) -> StageState:
@@ -90,6 +97,10 @@ class _Supervisor:
                     return "succeeded"
                 if self._must_stop():
                     return "stopped"
+            sweep(self._run)
+            if full := self._full_folder():
+                self._free_reserve()
+                _note(log, f"error: No space left on device, in {full}")
             if stage.exit_code is not None and stage.exit_code < 0:
                 _note(log, f"{step.name} was killed by {signal_name(-stage.exit_code)}")
             self._beat(at_once=True)
@@ -97,6 +108,18 @@ class _Supervisor:
                 _note(log, f"the kernel's OOM killer ended a process just before {step.name} failed")
             self._save_facts(step)
             return "failed"
+
+    def _full_folder(self) -> str | None:
+        """On a full disk, a stage may be unable to say why it fails."""
+        for folder in (self._plan.writes, str(self._run.folder)):
+            with contextlib.suppress(OSError):
+                if folder and (usage := shutil.disk_usage(folder)).total and usage.free < _FULL_BYTES:
+                    return folder
+        return None
+
+    def _free_reserve(self) -> None:
+        with contextlib.suppress(OSError):
+            self._reserve.unlink()
 
     def _save_facts(self, step: Step) -> None:
         """The machine as the failed stage saw it, for the explanation. Nothing runs after this."""
@@ -115,6 +138,7 @@ class _Supervisor:
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             "TRAINWRIGHT_METRICS": str(self._run.metrics(step.name)),
+            RUN_VARIABLE: os.path.realpath(self._run.folder),
             **step.env,
         }
 
@@ -137,32 +161,17 @@ class _Supervisor:
         return self._wait_for(child, step, stage)
 
     def _wait_for(self, child: "subprocess.Popen[bytes]", step: Step, stage: Stage) -> int:
-        kill_at, patient_until = None, math.inf
+        ending = None
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 exit_code = child.wait(_POLL_SECONDS)
-                if kill_at is not None:
+                if ending or exit_code:
                     end_group(child.pid, force=True)  # whatever it left behind
                 return exit_code
             self._beat()
-            if kill_at is None and self._must_stop():
-                if patient_until == math.inf:
-                    is_finishing = self._has_printed(step, stage, step.finishes_after)
-                    patient_until = time.monotonic() + _FINISHING_SECONDS * is_finishing
-                if time.monotonic() < patient_until:
-                    continue
-                end_group(child.pid, force=False)
-                kill_at = time.monotonic() + STOP_GRACE_SECONDS
-            elif kill_at is not None and time.monotonic() > kill_at:
-                end_group(child.pid, force=True)
-
-    def _has_printed(self, step: Step, stage: Stage, text: str) -> bool:
-        if not text:
-            return False
-        with contextlib.suppress(OSError), self._run.log(step.name).open("rb") as log:
-            log.seek(stage.log_offset)
-            return any(text.encode() in line for line in log)
-        return False
+            if self._must_stop():
+                ending = ending or Ending(self._run, step, stage)
+                ending.push()
 
     def _lock_environment(self) -> None:
         """Runs of one state folder are kept apart before they start. This is for those of another user's."""
@@ -212,4 +221,7 @@ def _note(log: BinaryIO, message: str) -> None:
 
 def main(folder: str) -> None:
     sys.stdin.buffer.read()  # returns when the launcher has written the first state
+    guard = subprocess.Popen(own_command("core.guard", folder), stdin=subprocess.PIPE, **own_group())
     _Supervisor(Run(Path(folder))).supervise()
+    guard.kill()  # not reached after a crash, which the guard then clears up
+    guard.wait()

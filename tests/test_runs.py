@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import PROGRAM, as_ordinary_user, cli, cli_json, wait_until
+from support import PROGRAM, as_ordinary_user, cli, cli_json, wait_until, with_mounts
 from trainwright.core.control import resume_run, start_run, stop_run
 from trainwright.core.errors import UserError
 from trainwright.core.plans import Plan, Step
@@ -113,16 +113,57 @@ def test_two_runs_never_write_one_folder(tmp_path):
         start_run(plan("pass", writes=str(tmp_path / "out")))
 
 
-def test_a_killed_supervisor_is_lost_and_its_orphan_can_be_stopped():
-    run = start_run(plan(SLEEP))
+# As torchrun starts its ranks.
+APART = (
+    "import subprocess; open('pid', 'w').write(str(subprocess.Popen(['sleep', '120'], start_new_session=True).pid)); "
+)
+SAVES = "import signal, sys; signal.signal(15, lambda *_: sys.exit(open('saved', 'a').write('x'))); "
+
+
+def test_a_killed_supervisor_is_lost_and_its_stage_is_stopped_gently(tmp_path):
+    run = start_run(plan(APART + SAVES + SLEEP))
     status = ready(run)
     os.kill(status.pid, signal.SIGKILL)
     assert finished(run).state == "lost"
     assert cli_json("status", run.id, code=1)["findings"][0]["id"] == "run.lost"
-    with pytest.raises(UserError, match="still running"):
-        resume_run(run)
-    stop_run(run)
+    wait_until(lambda: is_gone(status.stages[0].pid) and is_gone(int((tmp_path / "pid").read_text())), 10)
+    assert (tmp_path / "saved").read_text() == "x"
+
+
+def test_resume_clears_up_when_the_guard_was_killed_too(tmp_path):
+    run = start_run(plan(f"import os\nif not os.path.exists('pid'): {APART}{SLEEP}"))
+    status = ready(run)
+    guard = next(one for one in psutil.Process(status.pid).children() if one.pid != status.stages[0].pid)
+    guard.kill()
+    os.kill(status.pid, signal.SIGKILL)
+    assert finished(run).orphans
+    resume_run(run)
+    assert finished(run).state == "succeeded"
     assert is_gone(status.stages[0].pid)
+    assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+def test_a_killed_launcher_leaves_no_rank(tmp_path):
+    run = start_run(plan(APART + SLEEP))
+    os.kill(ready(run).stages[0].pid, signal.SIGKILL)
+    assert finished(run).state == "failed"
+    assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+def test_stop_now_does_not_wait_for_a_stage_that_ignores_it():
+    deaf = python("import signal; signal.signal(15, signal.SIG_IGN); " + SLEEP)
+    run = start_run(plan(Step(name="s0", title="", argv=deaf, stop_seconds=600)))
+    ready(run)
+    assert cli_json("stop", run.id, "--now", code=0)["stages"][0]["exit_code"] == -signal.SIGKILL
+
+
+@pytest.mark.slow
+def test_a_run_that_fills_the_state_folders_disk_still_records_why_it_failed(tmp_path):
+    (tmp_path / "state").mkdir()
+    fill = "head -c 4M /dev/zero >state/filler 2>/dev/null"
+    answer = cli_json("run", "--", "sh", "-c", fill, prefix=with_mounts("mount -t tmpfs -o size=2m none state"))
+    assert answer["state"] == "failed"
+    assert "No space left" in answer["findings"][0]["evidence"][0]["text"]
 
 
 def test_a_reused_pid_is_not_ours():

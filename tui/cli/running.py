@@ -104,15 +104,18 @@ def status(name: str | None, as_json: bool) -> int:
 
 @click.command()
 @click.argument("name", metavar="RUN")
+@click.option("--now", is_flag=True, help="Kill it, without waiting for a checkpoint.")
 @json_option
-def stop(name: str, as_json: bool) -> int:
-    """Stop a run. Training saves a checkpoint first."""
+def stop(name: str, now: bool, as_json: bool) -> int:
+    """Stop a run. Training ends its step and saves a checkpoint first."""
     from ...core.control import stop_run
     from ...core.runs import find_run
     from .following import report_status
 
     found = find_run(name)
-    return report_status(found, stop_run(found), as_json)
+    if not now and found.plan().kind == "pipeline" and found.status().is_live:
+        tell("Stopping. Training saves a checkpoint first; --now does not wait for that.")
+    return report_status(found, stop_run(found, at_once=now), as_json)
 
 
 @click.command()
