@@ -8,11 +8,14 @@ import msgspec
 import pynvml
 
 from .facts import Driver, DriverProblem, Fact, Gpu, observed
+from .samples import GpuLoad, GpuProcess, MigSlice, Throttle
 
 _PROBLEMS: dict[int, DriverProblem] = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "not_loaded",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
 }
+# Bits of nvmlClocksEventReasons. The others say that the GPU is idle, or that its clocks were set on purpose.
+_THROTTLES: dict[Throttle, int] = {"heat": 0x20 | 0x40, "power brake": 0x80, "hardware": 0x08, "power cap": 0x04}
 
 
 class Nvml:
@@ -23,6 +26,13 @@ class Nvml:
         self._with_health = with_health
 
     def read(self) -> Fact[Driver]:
+        return self._driver(lambda index: _read_gpu(index, self._with_health))
+
+    def list_gpus(self) -> Fact[Driver]:
+        """Without a call to any one GPU, which might be the one that hangs."""
+        return self._driver(lambda index: Gpu(index=index))
+
+    def _driver(self, read_gpu: Callable[[int], Gpu]) -> Fact[Driver]:
         try:
             if not self._started:
                 pynvml.nvmlInit()
@@ -36,7 +46,7 @@ class Nvml:
         driver = Driver(
             version=_optional(pynvml.nvmlSystemGetDriverVersion),
             cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-            gpus=[_read_gpu(index, self._with_health) for index in range(count)],
+            gpus=[read_gpu(index) for index in range(count)],
         )
         return observed("present", driver)
 
@@ -46,9 +56,7 @@ def _read_gpu(index: int, with_health: bool) -> Gpu:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         name = _optional(pynvml.nvmlDeviceGetName, handle)
-        # Version 2 leaves out what the driver reserves, as nvidia-smi does.
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-        memory = memory or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = _memory(handle)
         capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
         rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
@@ -68,14 +76,75 @@ def _read_gpu(index: int, with_health: bool) -> Gpu:
 
 
 def _with_health(gpu: Gpu, handle: object) -> Gpu:
-    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
     return msgspec.structs.replace(
         gpu,
         uuid=_optional(pynvml.nvmlDeviceGetUUID, handle),
-        uncorrected_ecc_errors=_optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        uncorrected_ecc_errors=_uncorrected_errors(handle),
         process_ids=[process.pid for process in processes],
     )
+
+
+def read_load(index: int) -> GpuLoad:
+    """All that the monitor shows of one GPU. NVML must have been started."""
+    gpu = GpuLoad(**msgspec.structs.asdict(_read_gpu(index, with_health=False)))
+    try:
+        return gpu if gpu.error else _with_load(gpu, pynvml.nvmlDeviceGetHandleByIndex(index))
+    except pynvml.NVMLError as error:
+        return GpuLoad(index=index, name=gpu.name, error=str(error))
+
+
+def _with_load(gpu: GpuLoad, handle: object) -> GpuLoad:
+    limit = _optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if reasons is None and (old_name := getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None)):
+        reasons = _optional(old_name, handle)
+    throttles = [name for name, bits in _THROTTLES.items() if (reasons or 0) & bits]
+    if "hardware" in throttles[1:]:  # heat and the power brake set that bit too
+        throttles.remove("hardware")
+    is_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    # Under MIG, only a privileged user may ask the whole GPU for its memory and processes.
+    parts = _mig_devices(handle) if is_mig else {}
+    return msgspec.structs.replace(
+        gpu,
+        uncorrected_ecc_errors=_uncorrected_errors(handle),
+        power_limit_watts=limit / 1000 if limit else None,
+        throttles=throttles,
+        processes=[
+            GpuProcess(pid=process.pid, memory_bytes=process.usedGpuMemory)
+            for device in parts.values() or [handle]
+            for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+        ],
+        is_mig=is_mig,
+        slices=[_read_slice(index, device) for index, device in parts.items()],
+    )
+
+
+def _mig_devices(handle: object) -> dict[int, object]:
+    indexes = range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    found = {index: _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index) for index in indexes}
+    return {index: device for index, device in found.items() if device is not None}
+
+
+def _read_slice(index: int, device: object) -> MigSlice:
+    memory = _memory(device)
+    return MigSlice(
+        index=index,
+        profile=(_optional(pynvml.nvmlDeviceGetName, device) or "").partition("MIG ")[2],
+        memory_used_bytes=memory.used if memory else None,
+        memory_total_bytes=memory.total if memory else None,
+    )
+
+
+def _memory(handle: object) -> Any:
+    # Version 2 leaves out what the driver reserves, as nvidia-smi does.
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return memory or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def _uncorrected_errors(handle: object) -> Any:
+    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    return _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected)
 
 
 def _optional(query: Callable[..., Any], *arguments: object) -> Any:

@@ -32,7 +32,9 @@ def probe_limits(python: str | None = None) -> Fact[Limits]:
         "present",
         Limits(
             memory_bytes=memory,
-            cgroup_memory_bytes=min((limit for limit in _cgroup_memory_limits() if limit < memory), default=None),
+            cgroup_memory_bytes=min(
+                (limit for limit in cgroup_memory_limits().values() if limit < memory), default=None
+            ),
             open_files=open_files,
             open_files_ceiling=open_files_ceiling,
             locked_memory_bytes=_resource_limits("MEMLOCK")[0],
@@ -70,15 +72,15 @@ def _resource_limits(name: str) -> tuple[int | None, int | None]:
     return (None if soft == resource.RLIM_INFINITY else soft, None if hard == resource.RLIM_INFINITY else hard)
 
 
-def _cgroup_memory_limits() -> list[int]:
-    """A limit on any ancestor holds too. Version 2 has one tree; version 1 has one for each controller."""
-    limits = []
-    for line in read_if_there(Path("/proc/self/cgroup")).splitlines():
+def cgroup_memory_limits(pid: int | None = None) -> dict[Path, int]:
+    """By cgroup: a limit on any ancestor holds too. Version 2 has one tree; version 1 has one for each controller."""
+    limits: dict[Path, int] = {}
+    for line in read_if_there(Path(f"/proc/{pid or 'self'}/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
         own = Path(group.lstrip("/"))
-        texts = (read_if_there(root / folder / name).strip() for folder in (own, *own.parents))
-        limits += [int(text) for text in texts if text.isdigit()]
+        texts = {root / folder: read_if_there(root / folder / name).strip() for folder in (own, *own.parents)}
+        limits |= {folder: int(text) for folder, text in texts.items() if text.isdigit()}
     return limits

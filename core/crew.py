@@ -1,0 +1,188 @@
+"""The processes of a run, or of whatever writes a log: which are ranks, and what they are doing."""
+
+import contextlib
+import os
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from .errors import UserError
+from .processes import is_alive
+from .runs import Run
+from .samples import Worker
+from .text import printable
+
+# In the order of trust: under srun or mpirun, torchrun's own RANK is the finer one.
+_RANK_VARIABLES = ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_COMPILERS = ("nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang++", "ninja", "cl.exe", "nvcc.exe", "ninja.exe")
+_SEARCH_SECONDS = 5.0
+_SEARCH_SHARE = 0.002  # of a core: on a server with thousands of processes, search less often
+
+
+class _Member(NamedTuple):
+    process: psutil.Process
+    ranks: dict[str, int]  # by variable
+    extensions: Path | None  # where its torch builds extensions
+
+
+class Crew:
+    """Call `look` now and then, from one thread."""
+
+    def __init__(self, target: Run | Path) -> None:
+        self.workers: list[Worker] = []
+        self.compilers: list[str] = []
+        self.stale_locks: list[str] = []
+        self.rank_of: dict[int, int | None] = {}  # by pid, for every process of the job
+        self._target = target
+        self._members: dict[int, _Member] = {}
+        self._stage_pid: int | None = None
+        self._ranks_seen: dict[int, int] = {}  # and their pids
+        self._cpu: dict[int, float] = {}
+        self._looked = self._next_look = 0.0
+
+    def look(self) -> None:
+        now, cpu_before = time.monotonic(), time.thread_time()
+        if now < self._next_look:
+            return
+        self._members = {one.pid: member for one in self._search() if (member := self._member(one))}
+        variable = next((name for name in _RANK_VARIABLES if any(name in m.ranks for m in self._members.values())), "")
+        self.rank_of = {pid: member.ranks.get(variable) for pid, member in self._members.items()}
+        self._observe(now - self._looked)
+        self.stale_locks = [] if self.compilers else self._stale_locks()
+        self._looked = now
+        self._next_look = now + max(_SEARCH_SECONDS, (time.thread_time() - cpu_before) / _SEARCH_SHARE)
+
+    def hurry(self) -> None:
+        """Have the next look be a real one."""
+        self._next_look = 0.0
+
+    def _search(self) -> list[psutil.Process]:
+        roots = self._stage(self._target) if isinstance(self._target, Run) else _writers(self._target)
+        # A rank whose launcher has died is nobody's descendant, but is still the job's.
+        found = {one.pid: one for one in (member.process for member in self._members.values()) if one.is_running()}
+        covered: set[int] = set()
+        for root in sorted(roots):
+            with contextlib.suppress(psutil.Error):
+                if root not in covered:
+                    family = [leader := psutil.Process(root), *leader.children(recursive=True)]
+                    covered.update(one.pid for one in family)
+                    found |= {one.pid: one for one in family}
+        found.pop(os.getpid(), None)
+        return list(found.values())
+
+    def _stage(self, run: Run) -> set[int]:
+        pid = None
+        with contextlib.suppress(UserError):
+            status = run.status()
+            stages = [stage for stage in status.stages if status.is_local and stage.state in ("running", "lost")]
+            pid = next((stage.pid for stage in stages if is_alive(stage.pid, stage.pid_started)), None)
+        if pid != self._stage_pid:
+            self._stage_pid, self._ranks_seen = pid, {}
+        return {pid} if pid else set()
+
+    def _member(self, process: psutil.Process) -> _Member | None:
+        try:
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return None
+            known = self._members.get(process.pid)
+            if known and known.ranks and known.process == process:
+                return known
+            variables = process.environ()
+        except psutil.AccessDenied:
+            return _Member(process, {}, None)
+        except (psutil.Error, OSError):
+            return None
+        ranks = {name: int(text) for name in _RANK_VARIABLES if (text := variables.get(name, "")[:9]).isdecimal()}
+        cache = variables.get("XDG_CACHE_HOME") or os.path.join(variables.get("HOME", ""), ".cache")
+        extensions = variables.get("TORCH_EXTENSIONS_DIR") or os.path.join(cache, "torch_extensions")
+        return _Member(process, ranks, Path(extensions) if os.path.isabs(extensions) else None)
+
+    def _observe(self, seconds: float) -> None:
+        groups: dict[int | None, list[tuple[float, int, str]]] = defaultdict(list)
+        cpu, compilers = {}, set()
+        for pid, member in self._members.items():
+            with contextlib.suppress(psutil.Error), member.process.oneshot():
+                cpu[pid] = sum(member.process.cpu_times()[:2])
+                groups[self.rank_of[pid]].append((member.process.create_time(), pid, member.process.status()))
+                compilers.add(member.process.name())
+        if len(groups) > 1:
+            groups.pop(None, None)  # the launcher
+        workers = []
+        for rank, group in groups.items():
+            states, pid = {state for _, _, state in group}, min(group)[1]
+            spent = sum(cpu[one] - self._cpu.get(one, 0.0) for _, one, _ in group)
+            is_stopped, is_waiting = psutil.STATUS_STOPPED in states, psutil.STATUS_DISK_SLEEP in states
+            workers.append(
+                Worker(
+                    pid=pid,
+                    rank=rank,
+                    state="stopped" if is_stopped else "in disk wait" if is_waiting else "alive",
+                    cpu_percent=round(100 * spent / seconds, 1) if pid in self._cpu else None,
+                )
+            )
+        self.workers = sorted([*workers, *self._gone(workers)], key=lambda worker: worker.rank or 0)
+        self.compilers, self._cpu = [name for name in _COMPILERS if name in compilers], cpu
+
+    def _gone(self, workers: list[Worker]) -> list[Worker]:
+        alive = {worker.rank: worker.pid for worker in workers if worker.rank is not None}
+        if not alive.items() & self._ranks_seen.items():  # all have ended, or another launch has begun
+            self._ranks_seen = {}
+        self._ranks_seen |= alive
+        return [Worker(pid=pid, rank=rank, state="gone") for rank, pid in self._ranks_seen.items() if rank not in alive]
+
+    def _stale_locks(self) -> list[str]:
+        """The locks of torch's just-in-time builds that none of the job's processes holds."""
+        folders = {member.extensions for member in self._members.values() if member.extensions}
+        locks = {str(lock) for folder in folders for form in ("*/lock", "*/*/lock") for lock in folder.glob(form)}
+        for member in self._members.values() if locks else []:
+            with contextlib.suppress(psutil.Error):
+                held = {file.path for file in member.process.open_files()}
+                locks = {lock for lock in locks if os.path.realpath(lock) not in held}
+        return sorted(map(printable, locks))
+
+
+def _writers(log: Path) -> set[int]:
+    """Those that have the log open for writing, and those that print into a `tee` that has."""
+    if sys.platform != "linux":
+        return set()
+    path = os.path.realpath(log)
+    files = {pid: _open_files(pid) for pid in psutil.pids() if pid != os.getpid()}
+    holders = {
+        pid
+        for pid, links in files.items()
+        for number, link in links.items()
+        if link == path and _is_for_writing(f"/proc/{pid}/fd/{number}")
+    }
+    pipes = {link for pid in holders if (link := files[pid].get("0", "")).startswith("pipe:")}
+    return holders | {pid for pid, links in files.items() if links.get("1") in pipes or links.get("2") in pipes}
+
+
+def _open_files(pid: int) -> dict[str, str]:
+    """Not psutil's, which leaves out pipes, and asks each file for its type, and so hangs with a file server."""
+    links = {}
+    with contextlib.suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                links[number] = os.readlink(f"/proc/{pid}/fd/{number}")
+    return links
+
+
+def _is_for_writing(descriptor: str) -> bool:
+    try:
+        return bool(os.lstat(descriptor).st_mode & 0o200)
+    except OSError:
+        return False
+
+
+def describe_process(pid: int) -> tuple[str | None, str | None]:
+    """Its script or program, and its user. Neither is known of a process outside our container."""
+    name = user = None
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        name, user = process.name(), process.username()
+        name = next((os.path.basename(word) for word in process.cmdline()[:4] if word.endswith(".py")), name)
+    return name and printable(name), user and printable(user)
