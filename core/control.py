@@ -71,6 +71,12 @@ def stop_run(run: Run, *, at_once: bool = False) -> Status:
     return run.status()
 
 
+def require_free(plan: Plan) -> None:
+    """Refuse now what `start_run` would refuse later."""
+    with _claim(plan):
+        pass
+
+
 @contextlib.contextmanager
 def _claim(plan: Plan) -> Iterator[None]:
     """Hold the right to start a run, having made sure that no other is writing to the plan's folder."""

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,24 +35,30 @@ _Probe = Callable[[], Fact[Any]]
 
 
 def stream_facts(
-    python: str, *, quick: bool = False, deep: bool = False, for_build: bool = False, timeout: float = DEFAULT_TIMEOUT
+    python: str,
+    *,
+    quick: bool = False,
+    deep: bool = False,
+    for_build: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    only_imports: Collection[str] = LIBRARIES,
 ) -> Iterator[Facts]:
     """Yield fuller Facts after each probe.
 
     `quick` imports nothing of the target's, `deep` also puts torch to work, and `for_build` adds pip's settings.
     """
-    return _Gathering(python, quick, deep, timeout).run(for_build)
+    return _Gathering(python, quick, deep, timeout, only_imports).run(for_build)
 
 
-def gather_facts(
-    python: str, *, quick: bool = False, deep: bool = False, for_build: bool = False, timeout: float = DEFAULT_TIMEOUT
-) -> Facts:
-    return deque(stream_facts(python, quick=quick, deep=deep, for_build=for_build, timeout=timeout), maxlen=1)[0]
+def gather_facts(python: str, **options: Any) -> Facts:
+    """Takes the options of `stream_facts`."""
+    return deque(stream_facts(python, **options), maxlen=1)[0]
 
 
 class _Gathering:
-    def __init__(self, python: str, quick: bool, deep: bool, timeout: float) -> None:
+    def __init__(self, python: str, quick: bool, deep: bool, timeout: float, imports: Collection[str]) -> None:
         self._facts = Facts(target=python, quick=quick)
+        self._imports = [] if quick else [name for name in LIBRARIES if name in imports]
         self._timeout = timeout
         self._finished: queue.SimpleQueue[tuple[str, Fact[Any]]] = queue.SimpleQueue()
         self._deadlines: dict[str, float] = {}  # of the running probes
@@ -61,7 +67,7 @@ class _Gathering:
 
     def run(self, for_build: bool) -> Iterator[Facts]:
         python, timeout = self._facts.target, self._timeout
-        if not self._facts.quick:  # the slowest, so it starts before anyone knows that there is a torch
+        if "torch" in self._imports:  # the slowest, so it starts before anyone knows that there is a torch
             self._start("torch", partial(probe_import, python, "torch", timeout))
         self._start("python", partial(probe_python, python, timeout))
         self._start("driver", partial(probe_driver, timeout))
@@ -114,7 +120,7 @@ class _Gathering:
                 name: observed("absent") for name in LIBRARIES if name not in python.modules
             }
             self._facts = replace(self._facts, imports={**self._facts.imports, **absent})
-            self._imports_waiting = [name for name in LIBRARIES if name in python.modules and name != "torch"]
+            self._imports_waiting = [name for name in self._imports if name in python.modules and name != "torch"]
 
     def _start_waiting(self) -> None:
         python, torch = self._facts.target, self._facts.imports.get("torch")

@@ -1,6 +1,7 @@
 """Make outside text safe to show and to store."""
 
 import re
+from collections.abc import Collection
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -25,8 +26,25 @@ def mask_passwords(text: str) -> str:
 
 
 def format_bytes(count: float) -> str:
+    if count >= 2**40:
+        return f"{count / 2**40:.1f} TiB"
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def format_count(count: float) -> str:
+    """To three figures, as in 2.5B."""
+    rounded = float(f"{count:.3g}")
+    units = (f"{rounded / size:g}{mark}" for mark, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)) if rounded >= size)
+    return next(units, f"{count:,.0f}")
 
 
 def join_words(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    """A sentence to follow a refusal of `word`."""
+    import difflib
+
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f" Did you mean {close[0]}?" if close else f" There are: {', '.join(known)}."

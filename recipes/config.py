@@ -1,72 +1,201 @@
 """The settings of a pipeline: trainwright.toml, as types. A setting that a file leaves out comes from its preset."""
 
-from typing import Annotated
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
-
-from ..core.errors import UserError
+from msgspec import Meta, Struct, field
 
 CONFIG_NAME = "trainwright.toml"
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
+STAGES = ("prepare", "tokenizer", "tokenize", "pretrain", "sft", "evaluate", "generate")
+_LARGEST = 10**9  # so that no setting overflows the arithmetic, or keeps it busy
+_MOST_TOKENS = 10**18
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "万": 10**4, "億": 10**8, "兆": 10**12}
 
-_Count = Annotated[int, Meta(ge=1)]
+
+def _about(description: str, **limits: Any) -> Meta:
+    return Meta(description=description, **limits)
+
+
+_Count = Annotated[int, Meta(ge=1, le=_LARGEST)]
+_Size = Annotated[int, Meta(ge=1, le=2**24)]
+_Natural = Annotated[int, Meta(ge=0, le=10**15)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Rate = Annotated[float, Meta(gt=0, le=10)]
+_Epochs = Annotated[float, Meta(gt=0, le=10**6)]
+_MicroBatch = Annotated[_Natural, _about("What one process takes at a time. 0: as many as fit.")]
+_Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Data(Struct, kw_only=True, frozen=True):
-    files: Annotated[list[str], Meta(description="Text (a document a line) or JSONL. None: the built-in sample.")] = []
-    text_field: Annotated[str, Meta(description="The key that holds the text in JSONL.")] = "text"
-    encoding: Annotated[str, Meta(description="auto knows UTF-8, UTF-16, CP932 and EUC-JP.")] = "auto"
-    max_characters: Annotated[_Count, Meta(description="Text beyond this is left out.")]
+    files: Annotated[list[str], _about("Files, folders, *.patterns or hf:NAME. None: the built-in sample.")] = []
+    text_field: Annotated[str, _about("The key or column that holds the text.")] = "text"
+    encoding: Annotated[str, _about("auto knows UTF-8, UTF-16, CP932 and EUC-JP.")] = "auto"
+    document: Annotated[Literal["line", "paragraph", "file"], _about("What one is in plain text:")] = "line"
+    normalize: Literal["none", "nfkc", "japanese"] = "none"
+    shortest_document: Annotated[_Natural, _about("In characters.")] = 1
+    longest_document: Annotated[_Natural, _about("0: any length.")] = 0
+    least_japanese: Annotated[_Share, _about("The share of a document that must be kana and kanji.")] = 0.0
+    drop_matching: Annotated[list[str], _about("Regular expressions.")] = []
+    deduplicate: bool = True
+    validation: Annotated[float, _about("The share of documents that is held out.", ge=0, lt=1)] = 0.01
+    max_characters: Annotated[_Natural, _about("Text beyond this is left out. 0: none is.")] = 0
 
 
 class Tokenizer(Struct, kw_only=True, frozen=True):
-    vocab_size: Annotated[int, Meta(ge=1, description="At most; a small corpus gives fewer.")]
+    source: Annotated[str, _about("A folder, hub name or .model file to take, rather than train one.")] = ""
+    type: Literal["unigram", "bpe", "word", "char"] = "unigram"
+    vocab_size: Annotated[_Size, _about("At most; a small corpus gives fewer.")]
+    sample_megabytes: Annotated[float, _about("Of a larger corpus. Takes 20 times this in RAM.", gt=0, le=1e6)] = 100.0
+
+
+class Tokenize(Struct, kw_only=True, frozen=True):
+    workers: Annotated[int, _about("0: one for each core.", ge=0, le=1024)] = 0
+    megatron: Annotated[bool, _about("Write Megatron's .idx beside each .bin.")] = False
 
 
 class Model(Struct, kw_only=True, frozen=True):
-    layers: _Count
-    hidden_size: _Count
-    heads: _Count
-    context: Annotated[int, Meta(ge=2, description="Tokens in a sequence.")]
+    source: Annotated[str, _about("A folder or hub name to start from, in place of the shape below.")] = ""
+    architecture: Literal["llama", "mistral", "gpt2"] = "llama"
+    layers: _Size
+    hidden_size: _Size
+    heads: _Size
+    kv_heads: Annotated[_Natural, _about("0: as many as heads.")] = 0
+    intermediate_size: Annotated[_Natural, _about("0: 4 times hidden_size for gpt2, or else 3 times.")] = 0
+    context: Annotated[int, _about("Tokens in a sequence.", ge=2, le=2**24)]
+    init_std: Annotated[float, Meta(gt=0, le=1)] = 0.02
 
 
 class Pretrain(Struct, kw_only=True, frozen=True):
-    steps: _Count
-    batch_size: Annotated[_Count, Meta(description="Sequences in a step.")]
-    learning_rate: Annotated[float, Meta(gt=0, le=10)]
-    checkpoint_every: Annotated[_Count, Meta(description="Steps.")]
-    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    engine: Literal["transformers", "megatron-deepspeed"] = "transformers"
+    steps: Annotated[int, _about("Set this or tokens, and leave the other 0.", ge=0, le=10**12)] = 0
+    tokens: Annotated[int | float | str, _about('Such as "2.5B".')] = 0
+    batch_size: Annotated[_Size, _about("Sequences in a step, over all processes.")]
+    micro_batch_size: _MicroBatch = 0
+    learning_rate: _Rate
+    final_learning_rate: Annotated[float, _about("Where the cosine decay ends.", ge=0)] = 0.0
+    warmup: Annotated[float, _about("A share of the steps.", ge=0, lt=1)] = 0.05
+    weight_decay: _Share = 0.0
+    beta2: Annotated[float, Meta(gt=0, lt=1)] = 0.999
+    gradient_clip: Annotated[float, _about("0: none.", ge=0, le=1e9)] = 1.0
+    evaluate_every: Annotated[_Natural, _about("Steps. 0: only at the end.")] = 0
+    checkpoint_every: Annotated[_Count, _about("Steps.")]
+    keep_checkpoints: Annotated[_Natural, _about("The newest. 0: all.")] = 0
+    seed: _Seed = 0
+    tokens_per_second: Annotated[float, _about("For `plan`, if you know it.", ge=0, le=1e15)] = 0.0
+
+
+class Launch(Struct, kw_only=True, frozen=True):
+    launcher: Literal["auto", "single", "torchrun", "deepspeed", "mpirun", "horovod"] = "auto"
+    processes: Annotated[int, _about("0: one for each visible GPU.", ge=0, le=2**20)] = 0
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    zero: Annotated[int, _about("DeepSpeed's ZeRO stage, 1 to 3. 0: none.", ge=0, le=3)] = 0
+    offload: Annotated[Literal["none", "optimizer", "all"], _about("What ZeRO keeps in RAM:")] = "none"
+    recompute: Annotated[bool, _about("Activation checkpointing: less memory, and a third more work.")] = False
+
+
+class Megatron(Struct, kw_only=True, frozen=True):
+    source: Annotated[str, _about("The checkout that holds pretrain_gpt.py.")] = ""
+    tensor_parallel: _Size = 1
+    pipeline_parallel: _Size = 1
+    data_path: Annotated[str, _about("Your own .bin and .idx, without the ending. None: the tokenize stage's.")] = ""
+    vocab_file: Annotated[str, _about("With data_path: GPT-2's vocab.json, or a SentencePiece .model.")] = ""
+    merge_file: str = ""
+    arguments: Annotated[list[str], _about("Added to the command.")] = []
+
+
+class Sft(Struct, kw_only=True, frozen=True):
+    files: Annotated[list[str], _about("Dolly, Alpaca, Guanaco or chat data. None: sft is left out.")] = []
+    template: Annotated[str, _about("auto (the tokenizer's, or plain), plain, alpaca, japanese, or a file.")] = "auto"
+    max_length: Annotated[int, _about("Tokens; no more than the model's context.", ge=2, le=2**24)] = 2048
+    epochs: _Epochs = 2.0
+    batch_size: _Size = 32
+    micro_batch_size: _MicroBatch = 0
+    learning_rate: _Rate = 2e-5
+    checkpoint_every: _Count = 500
+
+
+class Evaluate(Struct, kw_only=True, frozen=True):
+    files: Annotated[list[str], _about("Text for perplexity. None: what prepare held out.")] = []
+    max_tokens: Annotated[int, _about("Of that text.", ge=1, le=10**7)] = 1_000_000
+    choices_train: Annotated[str, _about("Multiple-choice questions, as in JCommonsenseQA, to fine-tune on.")] = ""
+    choices_validation: Annotated[str, _about("And those to score.")] = ""
+    max_length: Annotated[int, _about("Tokens in a question with one choice.", ge=2, le=2**24)] = 64
+    epochs: _Epochs = 4.0
+    batch_size: _Size = 16
+    micro_batch_size: _MicroBatch = 0
+    learning_rate: _Rate = 5e-5
+    checkpoint_every: _Count = 500
 
 
 class Generate(Struct, kw_only=True, frozen=True):
-    prompts: Annotated[list[str], Meta(description="None: the first words of some of your documents.")] = []
+    prompts: Annotated[list[str], _about("None: some from your data.")] = []
     max_new_tokens: _Count = 60
+    temperature: Annotated[float, _about("0: always the likeliest token.", ge=0, le=100)] = 0.7
+
+
+class Report(Struct, kw_only=True, frozen=True):
+    wandb: Annotated[str, _about("The project to report to. None: no wandb.")] = ""
+    tensorboard: bool = False
+
+
+class Command(Struct, kw_only=True, frozen=True):
+    run: Annotated[list[str], Meta(min_length=1)]
+    inputs: list[str] = []
+    writes_model: bool = False
 
 
 class Config(Struct, kw_only=True, frozen=True):
     version: int = CONFIG_VERSION
     preset: str
+    stages: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: list(STAGES))
     data: Data
     tokenizer: Tokenizer
+    tokenize: Tokenize = Tokenize()
     model: Model
     pretrain: Pretrain
+    launch: Launch = Launch()
+    megatron: Megatron = Megatron()
+    sft: Sft = Sft()
+    evaluate: Evaluate = Evaluate()
     generate: Generate = Generate()
+    report: Report = Report()
+    commands: dict[str, Command] = {}
+
+    @property
+    def tokens(self) -> int:
+        """The pretraining budget, as it was asked for."""
+        return parse_count(self.pretrain.tokens) or self.pretrain.steps * self.pretrain.batch_size * self.model.context
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tokens // (self.pretrain.batch_size * self.model.context))
+
+    @property
+    def uses_megatron(self) -> bool:
+        return self.pretrain.engine == "megatron-deepspeed" and self.runs_built_in("pretrain")
+
+    def runs_built_in(self, stage: str) -> bool:
+        return stage in self.stages and stage not in self.commands and (stage != "sft" or bool(self.sft.files))
 
 
-DEFAULT_PRESET = "tiny"
-PRESETS = {
-    "tiny": Config(
-        preset="tiny",
-        data=Data(max_characters=2_000_000),
-        tokenizer=Tokenizer(vocab_size=4000),
-        model=Model(layers=2, hidden_size=128, heads=4, context=64),
-        pretrain=Pretrain(steps=300, batch_size=8, learning_rate=0.003, checkpoint_every=75),
-    )
-}
-PRESET_SUMMARIES = {"tiny": "about a million parameters, under a minute on a CPU"}
+def parse_count(written: float | str) -> int:
+    """Such as 2B, 1.5e9, 300,000 or 20億. Raises ValueError."""
+    text = str(written).strip().lower().replace("_", "")
+    text = text.replace(",", "") if re.match(r"\d{1,3}(,\d{3})+(?![\d,])", text) else text
+    number = re.fullmatch(r"(\d{1,20}\.?\d{0,20}(?:e\+?\d{1,2})?|\.\d{1,20}) ?(.?)", text)
+    count = Decimal(number[1]) * _SUFFIXES[number[2]] if number and number[2] in _SUFFIXES else None
+    if count is None or 0 < count < 1 or count > _MOST_TOKENS:
+        raise ValueError(f"{written} is not a count, such as 300M, 2.5B or 1e9")
+    return int(count)
 
 
-def find_preset(name: str) -> Config:
-    if name not in PRESETS:
-        raise UserError(f"There is no preset called {name}. The presets are: {', '.join(PRESETS)}.")
-    return PRESETS[name]
+def __getattr__(name: str) -> Any:
+    """The presets can be imported from here too."""
+    if name in ("DEFAULT_PRESET", "PRESETS", "PRESET_SUMMARIES", "find_preset"):
+        from . import presets
+
+        return getattr(presets, name)
+    raise AttributeError(name)

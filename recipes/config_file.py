@@ -1,34 +1,67 @@
 """Read and write the text of trainwright.toml. A mistake gets its line and a suggestion."""
 
-import codecs
-import difflib
 import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from msgspec.inspect import Metadata, StructType, type_info
+from msgspec.inspect import Field, LiteralType, Metadata, StructType, type_info
 
 from ..core.errors import UserError
 from ..core.storage import parse_toml
-from .config import CONFIG_VERSION, DEFAULT_PRESET, PRESETS, Config
+from ..core.text import suggest
+from .config import CONFIG_VERSION, Command, Config, Megatron
+from .config_rules import first_contradiction
+from .presets import DEFAULT_PRESET, PRESETS
+
+_COMMAND_EXAMPLE = """
+# A stage of your own: add its name to stages. {output}, {folder} and {model} are filled in.
+# [commands.upload]
+# run = ["python", "upload.py", "{model}"]"""
+# What a file of version 1 means by the settings that it could not have.
+_IN_VERSION_1: dict[str, Any] = {
+    "stages": ["prepare", "tokenizer", "tokenize", "pretrain", "generate"],
+    "data": {"deduplicate": False, "validation": 0.0},
+    "launch": {"precision": "fp32"},
+}
+
+
+class _Mistake(Exception):
+    def __init__(self, setting: str, message: str) -> None:
+        self.setting, self.message = setting, message
 
 
 def render_config(config: Config) -> str:
     lines = ["# Start it with `trainwright run`. Paths are relative to this file, and outputs go beside it."]
     for name, value in msgspec.structs.asdict(config).items():
-        if not isinstance(value, msgspec.Struct):
+        if name == "commands":
+            lines += [line for title, one in value.items() for line in _section(f"commands.{title}", one)]
+        elif not isinstance(value, msgspec.Struct):
             lines.append(f"{name} = {_toml(value)}")
-            continue
-        lines += ["", f"[{name}]"]
-        section = type_info(type(value))
-        assert isinstance(section, StructType)
-        for field in section.fields:
-            schema = field.type.extra_json_schema if isinstance(field.type, Metadata) else None
-            comment = f"  # {schema['description']}" if schema else ""
-            lines.append(f"{field.name} = {_toml(getattr(value, field.name))}{comment}")
-    return "\n".join(lines) + "\n"
+        elif value != Megatron() or config.uses_megatron:
+            lines += _section(name, value)
+    return "\n".join(lines if config.commands else [*lines, _COMMAND_EXAMPLE]) + "\n"
+
+
+def _section(name: str, values: msgspec.Struct) -> list[str]:
+    lines = ["", f"[{name}]"]
+    for field in _fields(type(values)):
+        schema = field.type.extra_json_schema if isinstance(field.type, Metadata) else None
+        comment = " ".join(filter(None, [(schema or {}).get("description"), " | ".join(_choices(field))]))
+        lines.append(f"{field.name} = {_toml(getattr(values, field.name))}{f'  # {comment}' if comment else ''}")
+    return lines
+
+
+def _fields(kind: type) -> tuple[Field, ...]:
+    info = type_info(kind)
+    return info.fields if isinstance(info, StructType) else ()
+
+
+def _choices(field: Field) -> list[str]:
+    kind = field.type.type if isinstance(field.type, Metadata) else field.type
+    return [str(value) for value in kind.values] if isinstance(kind, LiteralType) else []
 
 
 def _toml(value: object) -> str:
@@ -38,43 +71,141 @@ def _toml(value: object) -> str:
 
 def parse_config(text: str, source: str) -> Config:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-
-    def mistake(path: list[str], message: str) -> UserError:
-        line = _line_of(text, path)
-        return UserError(f"{source}{f', line {line}' if line else ''}: {message}")
-
     try:
         written = parse_toml(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{source} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     if not written:
         raise UserError(f"{source} holds no settings. `trainwright init` writes a config.")
+    try:
+        settings = _starting_point(written)
+        _merge(settings, written)
+        return _convert(settings)
+    except _Mistake as mistake:
+        line = _line_of(text, mistake.setting.split(".")) or _line_of(text, mistake.setting.split(".")[:1])
+        raise UserError(f"{source}{f', line {line}' if line else ''}: {mistake.message}") from None
+
+
+def change_config(config: Config, changes: Iterable[str]) -> Config:
+    """Each of `changes` is written section.name=value."""
+    settings, changed = msgspec.to_builtins(config), dict(map(_parse_change, changes))
+    try:
+        _merge(settings, _nested(changed))
+        return _convert(settings)
+    except _Mistake as mistake:
+        raise UserError(f"{mistake.setting}: {mistake.message.removeprefix(f'{mistake.setting}: ')}") from None
+
+
+def _parse_change(change: str) -> tuple[str, Any]:
+    name, has_value, text = (part.strip() for part in change.partition("="))
+    if not has_value or name in ("version", "preset"):
+        raise UserError(f"--set takes SECTION.NAME=VALUE, as in launch.zero=2, not {change}.")
+    try:
+        value = parse_toml(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text  # a shell has taken its quotes
+    if name == "stages" and isinstance(value, str):
+        value = re.findall(r"[\w-]+", value)
+    return name, value if isinstance(value, str | int | float | list) else text
+
+
+def _nested(changed: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in changed.items():
+        *sections, last = name.split(".")
+        branch = tree
+        for section in sections:
+            if not isinstance(branch.get(section), dict):
+                branch[section] = {}
+            branch = branch[section]
+        branch[last] = value
+    return tree
+
+
+def _starting_point(written: dict[str, Any]) -> dict[str, Any]:
     version, preset = written.get("version", CONFIG_VERSION), written.get("preset", DEFAULT_PRESET)
-    if isinstance(version, int) and version > CONFIG_VERSION:
-        raise mistake(["version"], f"format {version} is from a newer trainwright. Upgrade to read it.")
+    if not isinstance(version, int):
+        raise _Mistake("version", f"version is the number of this file's format, such as {CONFIG_VERSION}.")
+    if version > CONFIG_VERSION:
+        raise _Mistake("version", f"format {version} is from a newer trainwright. Upgrade to read it.")
     if not isinstance(preset, str) or preset not in PRESETS:
-        raise mistake(["preset"], f"there is no preset called {preset}.{_suggest(str(preset), PRESETS)}")
-    settings = msgspec.to_builtins(PRESETS[preset])
+        raise _Mistake("preset", f"there is no preset called {preset}.{suggest(str(preset), PRESETS)}")
+    settings: dict[str, Any] = msgspec.to_builtins(PRESETS[preset])
+    if version == 1 and preset == "tiny":
+        _merge(settings, _IN_VERSION_1)
+    return settings
+
+
+def _merge(settings: dict[str, Any], written: dict[str, Any]) -> None:
     for name, value in written.items():
         if name not in settings:
-            raise mistake([name], f"there is no setting or section called {name}.{_suggest(name, settings)}")
+            home = _home_of(name, settings) or suggest(name, settings)
+            raise _Mistake(name, f"there is no setting or section called {name}.{home}")
         if not (isinstance(value, dict) and isinstance(settings[name], dict)):
             settings[name] = value
-            continue
-        if unknown := next((key for key in value if key not in settings[name]), None):
-            raise mistake(
-                [name, unknown], f"[{name}] has no setting called {unknown}.{_suggest(unknown, settings[name])}"
-            )
-        settings[name].update(value)
+        elif name == "commands":
+            for title, command in value.items():
+                _refuse_unknown(f"commands.{title}", command, Command.__struct_fields__, settings)
+                if isinstance(command, dict) and isinstance(command.get("run"), str):
+                    raise _Mistake(f"commands.{title}.run", 'run is a list of words, as in ["python", "my.py"].')
+            settings[name].update(value)
+        else:
+            _refuse_unknown(name, value, settings[name], settings)
+            if name == "pretrain":
+                _make_way(settings[name], value)
+            # One name where a list of them is meant.
+            is_list = {key for key, old in settings[name].items() if isinstance(old, list)}
+            settings[name].update({k: [v] if k in is_list and isinstance(v, str) else v for k, v in value.items()})
+
+
+def _make_way(pretrain: dict[str, Any], written: dict[str, Any]) -> None:
+    """What the preset says must not contradict what the user has said."""
+    if written.get("steps") or written.get("tokens"):
+        pretrain.update(steps=0, tokens=0)
+    rate, before = written.get("learning_rate"), (pretrain["learning_rate"], pretrain["final_learning_rate"])
+    if isinstance(rate, float) and all(isinstance(one, float) for one in before) and before[0] and rate != before[0]:
+        pretrain["final_learning_rate"] = float(f"{rate * before[1] / before[0]:.3g}")
+
+
+def _refuse_unknown(section: str, written: Any, known: Any, settings: dict[str, Any]) -> None:
+    for key in written if isinstance(written, dict) else ():
+        if key not in known:
+            hint = _home_of(key, settings) or suggest(key, known)
+            raise _Mistake(f"{section}.{key}", f"[{section}] has no setting called {key}.{hint}")
+
+
+def _home_of(key: str, settings: dict[str, Any]) -> str:
+    if key in settings and not isinstance(settings[key], dict):
+        return " It belongs at the top, before the first section."
+    homes = [f"[{name}]" for name, section in settings.items() if isinstance(section, dict) and key in section]
+    return f" It belongs in {' or '.join(homes)}." if homes else ""
+
+
+def _convert(settings: dict[str, Any]) -> Config:
     try:
         config = msgspec.convert(settings, Config)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        path = re.sub(r"\[\d+\]|`", "", place).split(".")
-        raise mistake(path, f"{'.'.join(path)}: {problem}.") from None
-    if contradiction := _contradiction(config):
-        raise mistake(*contradiction)
+        problem, _, place = str(error).rpartition(" - at `$.")
+        setting = re.sub(r"\[(\d+|\.\.\.)\]|`", "", place)
+        section, _, key = setting.partition(".")
+        fields = _fields(type(getattr(PRESETS[DEFAULT_PRESET], section, None)))
+        if choices := next((_choices(field) for field in fields if field.name == key), None):
+            value = str(settings[section][key])
+            raise _Mistake(setting, f"{setting}: {value} is not one of its choices.{suggest(value, choices)}") from None
+        raise _Mistake(setting, f"{setting}: {problem}.") from None
+    if any("\0" in word for word in _strings(settings)):
+        raise _Mistake("", "a setting holds a NUL character, which no path or command can.")
+    if contradiction := first_contradiction(config):
+        raise _Mistake(*contradiction)
     return config
+
+
+def _strings(value: Any) -> Iterable[str]:
+    if isinstance(value, dict):
+        return _strings([item for key, item in value.items() if key != "prompts"])
+    if isinstance(value, list | tuple):
+        return (word for item in value for word in _strings(item))
+    return [value] if isinstance(value, str) else []
 
 
 def _syntax_hint(text: str, error: str) -> str:
@@ -85,27 +216,6 @@ def _syntax_hint(text: str, error: str) -> str:
     if lookalike := re.search("[\u00a0\u3000\u2018-\u201d\uff01-\uff5e]", line):
         return f" That line holds a {unicodedata.name(lookalike[0]).lower()}; type the plain character."
     return ""
-
-
-def _contradiction(config: Config) -> tuple[list[str], str] | None:
-    model = config.model
-    # Rotary position embeddings need an even size for each head.
-    if model.hidden_size % (2 * model.heads):
-        return [
-            "model",
-            "hidden_size",
-        ], f"hidden_size {model.hidden_size} must be a multiple of twice heads ({model.heads})."
-    try:
-        if config.data.encoding != "auto":
-            b"".decode(codecs.lookup(config.data.encoding).name)
-    except (LookupError, ValueError):
-        return ["data", "encoding"], f"there is no encoding called {config.data.encoding}. Try auto, cp932 or cp1252."
-    return None
-
-
-def _suggest(word: str, known: dict[str, Any]) -> str:
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f" Did you mean {close[0]}?" if close else f" There are: {', '.join(known)}."
 
 
 def _line_of(text: str, path: list[str]) -> int | None:

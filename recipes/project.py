@@ -1,6 +1,9 @@
 """A project is a folder with a trainwright.toml. Its outputs go beside that file."""
 
+import json
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,10 +12,16 @@ from msgspec.structs import replace
 from ..core.encoding import detect_encoding
 from ..core.errors import UserError
 from ..core.storage import absolute, require_writable, unused_path
-from .config import CONFIG_NAME, DEFAULT_PRESET, Config, find_preset
-from .config_file import parse_config, render_config
+from .config import CONFIG_NAME, Config
+from .config_file import change_config, parse_config, render_config
+from .presets import DEFAULT_PRESET, find_preset
+from .stages.chat import TEMPLATE_NAMES
+from .stages.conversations import ConversationFile
 from .stages.corpus import check_corpus
+from .stages.questions import QuestionFile
+from .stages.sources import HUB_PREFIX, expand
 
+_FILES_TO_CHECK = 20  # of a folder or pattern
 CONFIG_LIMIT_BYTES = 1 << 20
 
 
@@ -26,15 +35,115 @@ class Project(Struct, kw_only=True, frozen=True):
 
     @property
     def data_files(self) -> list[str]:
-        return [str(absolute(self.config_path.parent / os.path.expanduser(name))) for name in self.config.data.files]
+        return self.paths(self.config.data.files)
+
+    def path(self, name: str) -> str:
+        """A name in the config, as an absolute path. An empty one stays empty."""
+        if not name or name.startswith(HUB_PREFIX):
+            return name
+        return str(absolute(self.config_path.parent / os.path.expanduser(name)))
+
+    def paths(self, names: Iterable[str]) -> list[str]:
+        return [self.path(name) for name in names]
+
+    def source(self, name: str) -> str:
+        """A model or tokenizer: a path, unless it can only be a name on the hub."""
+        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII) and not name.endswith(".model")
+        first_folder = self.path(name.partition("/")[0])
+        return name if is_hub_name and not os.path.exists(first_folder) else self.path(name)
 
     def check_data(self) -> None:
-        for path in self.data_files:
-            check_corpus(path, self.config.data.text_field, self.config.data.encoding)
+        """Refuse a file that a stage could not use, reading only the start of each."""
+        config, data = self.config, self.config.data
+        texts = [*(data.files if "prepare" not in config.commands else ()), *config.evaluate.files]
+        for path in self._some_files(texts):
+            check_corpus(path, data.text_field, data.encoding)
+        for path in self._some_files(config.sft.files):
+            conversations = ConversationFile(path, data.encoding)
+            conversations.check(conversations.messages_of)
+        for path in self._some_files([config.evaluate.choices_train, config.evaluate.choices_validation]):
+            questions = QuestionFile(path, data.encoding)
+            questions.check(questions.question_of)
+        self._check_sources()
+
+    def _some_files(self, names: list[str]) -> Iterable[str]:
+        for name in self.paths(filter(None, names)):
+            if self._is_made_by_a_command(name):
+                continue
+            files = expand([name], str(self.output))
+            yield from files if files == [name] else [one for one in files[:_FILES_TO_CHECK] if os.path.getsize(one)]
+
+    def _is_made_by_a_command(self, path: str) -> bool:
+        return any(Path(path).is_relative_to(self.output / name) for name in self.config.commands)
+
+    def _check_sources(self) -> None:
+        config = self.config
+        named = {
+            "model.source": self.source(config.model.source),
+            "tokenizer.source": self.source(config.tokenizer.source),
+        }
+        if config.sft.template not in TEMPLATE_NAMES:
+            named["sft.template"] = self.path(config.sft.template)
+        for setting, path in named.items():
+            if not os.path.isabs(path) or self._is_made_by_a_command(path):
+                continue
+            if not os.path.exists(path):
+                others = f" Its other choices are {', '.join(TEMPLATE_NAMES)}." if setting == "sft.template" else ""
+                raise UserError(f"{setting} names {path}, which does not exist.{others}")
+            if setting == "model.source" and not os.path.isfile(os.path.join(path, "config.json")):
+                raise UserError(f"model.source names {path}, which holds no config.json of a transformers model.")
+            if stage := next((one for one in config.stages if Path(path).is_relative_to(self.output / one)), None):
+                raise UserError(f"{setting} lies in the folder that {stage} writes anew. Copy it elsewhere first.")
 
 
 def suggested_folder(preset: str) -> Path:
     return unused_path(Path.home() / "trainwright-projects" / preset)
+
+
+def draft_project(
+    folder: str,
+    *,
+    preset: str = DEFAULT_PRESET,
+    data: list[str] | None = None,
+    text_field: str = "text",
+    encoding: str = "auto",
+    changes: Iterable[str] = (),
+) -> Project:
+    """What `create_project` would make, with nothing written."""
+    config, path = find_preset(preset), absolute(folder) / CONFIG_NAME
+    config = replace(config, data=replace(config.data, text_field=text_field, encoding=encoding))
+    given = [name if name.startswith(HUB_PREFIX) else str(absolute(name)) for name in data or []]
+    if "prepare" in config.stages:
+        config = replace(config, data=replace(config.data, files=[_as_written(name, path.parent) for name in given]))
+    elif given:
+        train, validation = (_as_written(name, path.parent) for name in _question_files(expand(given)))
+        config = replace(config, evaluate=replace(config.evaluate, choices_train=train, choices_validation=validation))
+    return Project(config_path=path, config=change_config(config, [_anchored(one, path.parent) for one in changes]))
+
+
+def _as_written(path: str, project: Path) -> str:
+    """Data inside the project stays relative, so that the folder can be moved."""
+    return str(Path(path).relative_to(project)) if Path(path).is_relative_to(project) else path
+
+
+def _anchored(change: str, project: Path) -> str:
+    """A path typed on the command line is relative to the working folder, and one in the config to the config."""
+    name, _, value = change.partition("=")
+    is_path = re.search(r"(files?|source|_path|template|choices_\w+)$", name.strip()) and os.path.exists(value)
+    return f"{name}={json.dumps(_as_written(str(absolute(value)), project), ensure_ascii=False)}" if is_path else change
+
+
+def _question_files(paths: list[str]) -> tuple[str, str]:
+    """Those to train on and those to score, by their names or else by their order."""
+    train, scored = (
+        [path for path in paths if re.search(word, os.path.basename(path), re.IGNORECASE)]
+        for word in ("train", "valid|dev")
+    )
+    if len(train) == len(scored) == 1 and train != scored:
+        return train[0], scored[0]
+    if len(paths) != 2:
+        raise UserError("This preset takes two files of questions: one to train on, and then one to score.")
+    return (paths[1], paths[0]) if train == paths[1:] or scored == paths[:1] else (paths[0], paths[1])
 
 
 def create_project(
@@ -44,16 +153,11 @@ def create_project(
     data: list[str] | None = None,
     text_field: str = "text",
     encoding: str = "auto",
+    changes: Iterable[str] = (),
 ) -> Project:
     """Check the data, then write the config. One that is there is never overwritten."""
-    config = find_preset(preset)
-    path = absolute(folder) / CONFIG_NAME
-    files = [absolute(name) for name in data or []]
-    # Data inside the project stays relative, so that the folder can be moved.
-    names = [str(file.relative_to(path.parent) if file.is_relative_to(path.parent) else file) for file in files]
-    config = replace(config, data=replace(config.data, files=names, text_field=text_field, encoding=encoding))
-    text = render_config(config)
-    project = Project(config_path=path, config=parse_config(text, CONFIG_NAME))
+    project = draft_project(folder, preset=preset, data=data, text_field=text_field, encoding=encoding, changes=changes)
+    path, text = project.config_path, render_config(project.config)
     project.check_data()
     if os.path.lexists(path):
         raise UserError(f"{path} already exists, and is left as it is. Edit it, or choose another folder.")
@@ -68,8 +172,8 @@ def create_project(
     return project
 
 
-def open_project(name: str | None = None) -> Project:
-    """Read a config, or the one in a folder, and check its data."""
+def open_project(name: str | None = None, changes: Iterable[str] = ()) -> Project:
+    """Read a config, or the one in a folder, and check its data. `changes` are not written back."""
     path = absolute(name or CONFIG_NAME)
     if os.path.isdir(path):
         path /= CONFIG_NAME
@@ -86,6 +190,7 @@ def open_project(name: str | None = None) -> Project:
         text = content.decode(detect_encoding(content) or "utf-8")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not text in an encoding that trainwright can tell. Save it as UTF-8.") from None
-    project = Project(config_path=path, config=parse_config(text, str(path)))
+    config = change_config(parse_config(text, str(path)), [_anchored(one, path.parent) for one in changes])
+    project = Project(config_path=path, config=config)
     project.check_data()
     return project

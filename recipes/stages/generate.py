@@ -1,46 +1,75 @@
-"""Let the trained model continue a few prompts."""
+"""Let the model answer the user's prompts, or continue them."""
 
 from __future__ import annotations
 
 import itertools
-from pathlib import Path
+import json
 from typing import Any
 
 import torch
-from transformers import LlamaForCausalLM, logging, set_seed
+from transformers import AutoTokenizer
 
+from .conversations import ConversationFile
+from .job import Job
 from .prepare import prepared_documents
-from .train_tokenizer import load_tokenizer
+from .sources import expand
+from .stamps import upstream
+from .training.inference import ready_model
+from .training.models import context_of
 
 _DEFAULT_PROMPTS = 4
 _PROMPT_TOKENS = 4
+_LIKELIEST = 20
 
 
-def run(settings: dict[str, Any], folder: Path, output: Path) -> None:
-    logging.disable_progress_bar()
-    set_seed(0)
-    tokenizer = load_tokenizer(output / "pretrain" / "model")
-    model = LlamaForCausalLM.from_pretrained(output / "pretrain" / "model")
-    context = model.config.max_position_embeddings
+def run(job: Job) -> None:
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    model = ready_model(job.model, job.settings["device"])
+    is_chat = bool(tokenizer.chat_template)
     samples = []
-    for prompt in [tokenizer.encode(text) for text in settings["prompts"]] or _openings(tokenizer, output):
-        ids = torch.tensor([[tokenizer.bos_id(), *prompt][-(context - 1) :]])
-        written = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(settings["max_new_tokens"], context - ids.shape[1]),
-            do_sample=True,
-            temperature=0.7,
-            top_k=20,
-            pad_token_id=tokenizer.eos_id(),
-        )
-        # A young model may spell half a character in bytes.
-        samples.append(tokenizer.decode(prompt + written[0, ids.shape[1] :].tolist()).replace("\ufffd", ""))
-        print(samples[-1])
-    (folder / "samples.txt").write_text("\n".join(samples) + "\n", encoding="utf-8")
+    with (job.folder / "samples.jsonl").open("w", encoding="utf-8") as file:
+        for prompt in job.settings["prompts"] or _default_prompts(job, tokenizer, is_chat):
+            answer = _answer(job, model, tokenizer, prompt, is_chat)
+            file.write(json.dumps({"prompt": prompt, "answer": answer}, ensure_ascii=False) + "\n")
+            samples.append(f"> {prompt}\n{answer.strip()}" if is_chat else prompt + answer)
+            print(samples[-1])
+    (job.folder / "samples.txt").write_text("\n".join(samples) + "\n", encoding="utf-8")
 
 
-def _openings(tokenizer: Any, output: Path) -> list[list[int]]:
-    documents = itertools.islice(prepared_documents(output), 1000)
-    distinct = dict.fromkeys(tuple(tokenizer.encode(text[:200])[:_PROMPT_TOKENS]) for text in documents)
-    return [list(opening) for opening in itertools.islice(distinct, _DEFAULT_PROMPTS)]
+def _answer(job: Job, model: Any, tokenizer: Any, prompt: str, is_chat: bool) -> str:
+    settings, context = job.settings, context_of(model.config)
+    if is_chat:
+        message = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
+    opening = [] if is_chat or tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    given = opening + tokenizer.encode(prompt, add_special_tokens=False, verbose=False) or [tokenizer.eos_token_id]
+    room = context - min(settings["max_new_tokens"], context // 2)
+    if len(given) > room:
+        print(f"The model's context is {context} tokens, so it sees only the last {room} of this prompt.")
+    ids = torch.tensor([given[-room:]], device=model.device)
+    sampling = {"do_sample": True, "temperature": settings["temperature"], "top_k": _LIKELIEST}
+    written = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(settings["max_new_tokens"], context - ids.shape[1]),
+        pad_token_id=tokenizer.eos_token_id,
+        suppress_tokens=list(range(len(tokenizer), model.config.vocab_size)) or None,
+        **(sampling if settings["temperature"] else {"do_sample": False}),
+    )
+    # Decoded after the prompt, or a space that the answer begins with would be lost.
+    before, whole = (tokenizer.decode(row, skip_special_tokens=True) for row in (ids[0], written[0]))
+    answer = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(written[0, ids.shape[1] :], True)
+    return str(answer).replace("\ufffd", "")  # a young model may spell half a character in bytes
+
+
+def _default_prompts(job: Job, tokenizer: Any, is_chat: bool) -> list[str]:
+    if is_chat and (files := expand(job.settings.get("files", []), str(job.output))):
+        conversations = itertools.islice(ConversationFile(files[0], job.settings["encoding"]), _DEFAULT_PROMPTS)
+        return [next(one["content"] for one in messages if one["role"] == "user") for messages in conversations]
+    if "prepare" not in upstream(job.name, job.settings):
+        return ["Hello!" if is_chat else ""]
+    documents = itertools.islice(prepared_documents(job.output), 1000)
+    openings = (tokenizer.encode(text[:200], add_special_tokens=False)[:_PROMPT_TOKENS] for text in documents)
+    distinct = dict.fromkeys(tokenizer.decode(ids).replace("\ufffd", "") for ids in openings)
+    return list(itertools.islice(distinct, _DEFAULT_PROMPTS))

@@ -1,6 +1,6 @@
 """Run one stage in a Python that does not have trainwright installed.
 
-Usage: launch.py STAGE OUTPUT_FOLDER SETTINGS_JSON [--is-done]
+Usage: launch.py STAGE OUTPUT_FOLDER SETTINGS_JSON|@FILE [--is-done | --rank | -- COMMAND ...]
 
 Stored plans hold this command line, so it stays as it is.
 """
@@ -23,6 +23,7 @@ def load_trainwright() -> None:
     sys.modules["trainwright"] = importlib.util.module_from_spec(spec)
 
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):  # the second in a worker that was spawned, not forked
     load_trainwright()
+if __name__ == "__main__":
     sys.exit(importlib.import_module("trainwright.recipes.stages.runner").main(sys.argv[1:]))

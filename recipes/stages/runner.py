@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import importlib
 import json
 import os
@@ -9,75 +11,79 @@ import sys
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from ...core.errors import UserError
+from .job import Job
+from .kinds import kind_of
+from .stamps import STAMP, inputs_of, is_done, is_unchanged, read_stamp, upstream, write_stamp
 
-STAMP_VERSION = 1
-_STAMP = "stage.json"
-# Each stage's module, and the stages whose outputs it reads.
-_STAGES = {
-    "prepare": ("prepare", ()),
-    "tokenizer": ("train_tokenizer", ("prepare",)),
-    "tokenize": ("encode", ("prepare", "tokenizer")),
-    "pretrain": ("pretrain", ("tokenizer", "tokenize")),
-    "generate": ("generate", ("prepare", "pretrain")),
-}
+_REFUSED = 2
+_MAY_BE_DELETED = ("checkpoint-", ".", STAMP, "wandb", "tensorboard")
 
 
 def main(arguments: list[str]) -> int:
-    name, output, settings = arguments[0], Path(arguments[1]), json.loads(arguments[2])
-    module, upstream = _STAGES[name]
-    folder = output / name
-    inputs = {
-        "settings": {key: value for key, value in settings.items() if key != "files"},
-        "files": [_identify(path, output.parent) for path in settings.get("files", [])],
-        "stages": [_read_stamp(output / stage).get("id") for stage in upstream],
-    }
-    stamp = _read_stamp(folder)
-    unchanged = stamp.get("inputs") == inputs
-    if "--is-done" in arguments[3:]:
-        return 0 if unchanged and stamp.get("finished") else 1
-    if not unchanged:
-        _set_aside(folder)
-        stamp = {"version": STAMP_VERSION, "id": uuid.uuid4().hex, "inputs": inputs, "finished": False}
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_stamp(folder, stamp)
+    name, output, written, *rest = arguments
+    given = json.loads(Path(written[1:]).read_text(encoding="utf-8") if written.startswith("@") else written)
+    kind = kind_of(name, given)
+    job = Job(name, {**kind.implied, **kind.how, **given}, Path(output), rest[1:] if rest[:1] == ["--"] else [])
+    if rest == ["--is-done"]:
+        return 0 if is_done(name, job.settings, job.output) else 1
     try:
-        importlib.import_module(f".{module}", __package__).run(settings, folder, output)
+        if rest == ["--rank"]:
+            for stream in (sys.stdout, sys.stderr):  # whole lines, since the ranks share one log
+                stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+            _module(job).train(job)
+        else:
+            with _sole_writer(job.output):
+                _run(job)
     except UserError as error:
         print(f"trainwright: error: {error}", file=sys.stderr)
-        return 2
-    _write_stamp(folder, {**stamp, "finished": True})
+        return _REFUSED
     return 0
 
 
-def _identify(path: str, project: Path) -> list[Any]:
-    """Relative inside the project, so that moving its folder redoes nothing."""
-    name = os.path.relpath(path, project) if project in Path(path).parents else path
-    try:
-        info = os.stat(path)
-    except OSError:
-        return [name]
-    return [name, info.st_size, info.st_mtime_ns]
+def _module(job: Job) -> Any:
+    return importlib.import_module(f".{kind_of(job.name, job.settings).module}", __package__)
 
 
-def _set_aside(folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()):
+def _run(job: Job) -> None:
+    name, settings, folder = job.name, job.settings, job.folder
+    for stage in upstream(name, settings):
+        if not read_stamp(job.output / stage).get("finished"):
+            raise UserError(f"{name} needs the output of {stage}, which has not finished. Run that first.")
+    stamp = read_stamp(folder)
+    if not is_unchanged(name, settings, job.output):
+        stamp = {"id": uuid.uuid4().hex, "inputs": inputs_of(name, settings, job.output)}
+        stamp["begun_afresh"] = settings.get("afresh")
+        _set_aside(folder, "As asked, it starts afresh" if settings.get("afresh") else "The inputs have changed")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_stamp(folder, {**stamp, "finished": False})
+    # A stage that gives its content's hash spares the later ones when that comes out the same.
+    content_id = _module(job).run(job)
+    made = sorted(one.name for one in folder.iterdir() if not one.name.startswith(_MAY_BE_DELETED))
+    write_stamp(folder, {**stamp, "id": content_id or stamp["id"], "finished": True, "made": made})
+
+
+def _set_aside(folder: Path, reason: str) -> None:
+    if folder.exists() and any(one.name != STAMP for one in folder.iterdir()):
         kept = folder.parent / "previous" / f"{folder.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         kept.parent.mkdir(exist_ok=True)
         folder.rename(kept)
-        print(f"The inputs have changed. The earlier output is kept in {kept}")
+        print(f"{reason}. The earlier output is kept in {kept}")
 
 
-def _read_stamp(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / _STAMP).read_text(encoding="ascii")))
-    except (OSError, ValueError, TypeError):
-        return {}
+@contextlib.contextmanager
+def _sole_writer(output: Path) -> Iterator[None]:
+    """The supervisor keeps apart the runs that it knows. This is for another user's, or a script's."""
+    output.mkdir(parents=True, exist_ok=True)
+    with (output / ".lock").open("a") as lock:
+        if sys.platform != "win32":
+            import fcntl
 
-
-def _write_stamp(folder: Path, stamp: dict[str, Any]) -> None:
-    partial = folder / f".{_STAMP}"
-    partial.write_text(json.dumps(stamp, indent=1), encoding="ascii")
-    partial.replace(folder / _STAMP)
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):  # any other: this file system has no locks
+                    raise UserError(f"Another run is writing to {output}. Wait for it, or stop it.") from None
+        yield

@@ -1,86 +1,110 @@
-"""Train a SentencePiece tokenizer, and save it in a form that AutoTokenizer loads too."""
+"""Train a SentencePiece tokenizer on a sample of the corpus, or take an existing one."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import itertools
-import json
-import os
+import random
 from collections import Counter
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
-import sentencepiece
+from ...core.errors import UserError
+from .convert_tokenizer import check_can_convert, convert, verify, with_exact_scores
+from .job import Job, usable_cpus, write_json
+from .prepare import documents_between, prepared_file
+from .vocabulary import ABOUT, ABOUT_VERSION, MODEL_FILE, describe_loaded, describe_sentencepiece, load_sentencepiece
 
-from .prepare import prepared_documents
-
-MODEL_FILE = "tokenizer.model"
-_RESERVED = 3 + 256  # <unk>, <s>, </s> and one piece for each byte
+RESERVED = 3 + 256  # <unk>, <s>, </s> and one piece for each byte
 _SENTENCE_CHARACTERS = 1000  # SentencePiece drops a sentence over 4,192 bytes
 _LOWEST_COVERAGE = 0.98  # that SentencePiece accepts
-_DOCUMENTS_TO_COMPARE = 500
+_SAMPLE_SPOTS = 1000
+_BYTES_TO_COMPARE = 1 << 20
+_MOST_THREADS = 32
 
 
-def load_tokenizer(folder: Path) -> Any:
-    # By content: SentencePiece's own file handling trips over some paths.
-    return sentencepiece.SentencePieceProcessor(model_proto=(folder / MODEL_FILE).read_bytes())
+def run(job: Job) -> str:
+    source = job.settings["source"]
+    if source and not source.endswith(".model"):
+        about = _adopt(source, job.folder)
+    else:
+        _make(job)
+        about = describe_sentencepiece(job.folder)
+    write_json(job.folder / ABOUT, {"version": ABOUT_VERSION, **about})
+    return hashlib.sha256((job.folder / "tokenizer.json").read_bytes()).hexdigest()
 
 
-def run(settings: dict[str, Any], folder: Path, output: Path) -> None:
+def _make(job: Job) -> None:
+    source, corpus = job.settings["source"], prepared_file(job.output)
+    check_can_convert("unigram" if source else job.settings["type"])
+    model = Path(source).read_bytes() if source else with_exact_scores(_train(job.settings, corpus))
+    (job.folder / MODEL_FILE).write_bytes(model)
+    tokenizer = load_sentencepiece(job.folder)
+    print(f"{'Took' if source else 'Trained'} a vocabulary of {tokenizer.get_piece_size():,} pieces.")
+    convert(model, job.folder)
+    verify(tokenizer, job.folder, _sample(corpus, _BYTES_TO_COMPARE))
+
+
+def _adopt(source: str, folder: Path) -> dict[str, Any]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    if not tokenizer.is_fast:
+        raise UserError(f"The tokenizer of {source} has no tokenizer.json form, which the tokenize stage needs.")
+    tokenizer.save_pretrained(str(folder))
+    print(f"Took the tokenizer of {source}, with {len(tokenizer):,} pieces.")
+    return describe_loaded(tokenizer)
+
+
+def _train(settings: dict[str, Any], corpus: Path) -> bytes:
+    import sentencepiece
+
+    kind, room = settings["type"], int(settings["sample_megabytes"] * 1e6)
+    if corpus.stat().st_size > room:
+        print(f"Sampling {room / 1e6:,g} MB, from all over the {corpus.stat().st_size / 1e6:,.0f} MB of text.")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=_sentences(output),
+        sentence_iterator=_sentences(_sample(corpus, room), kind),
         model_writer=model,
-        model_type="unigram",
+        model_type=kind,
         vocab_size=settings["vocab_size"],
         hard_vocab_limit=False,
-        character_coverage=_coverage(output, settings["vocab_size"]),
+        character_coverage=_coverage(_sentences(_sample(corpus, room), kind), settings["vocab_size"], kind),
         byte_fallback=True,
         # The default normalizer destroys newlines and indentation.
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
-        num_threads=min(16, os.cpu_count() or 1),
+        train_extremely_large_corpus=room > 2**30,
+        num_threads=min(_MOST_THREADS, usable_cpus()),
         minloglevel=2,
     )
-    (folder / MODEL_FILE).write_bytes(model.getvalue())
-    tokenizer = load_tokenizer(folder)
-    print(f"Trained a vocabulary of {tokenizer.get_piece_size():,} pieces.")
-    _save_for_transformers(tokenizer, folder, output)
+    return model.getvalue()
 
 
-def _sentences(output: Path) -> Iterator[str]:
-    for document in prepared_documents(output):
-        for line in document.split("\n"):
-            for start in range(0, len(line), _SENTENCE_CHARACTERS):
-                yield line[start : start + _SENTENCE_CHARACTERS]
+def _sample(corpus: Path, room: int) -> Iterator[str]:
+    """About `room` bytes, from evenly spread places, without reading the rest."""
+    size, chance = corpus.stat().st_size, random.Random(0)
+    with corpus.open("rb") as file:
+        for spot in range(_SAMPLE_SPOTS):
+            start, end = size * spot // _SAMPLE_SPOTS, size * (spot + 1) // _SAMPLE_SPOTS
+            length = min(end - start, max(1, room // _SAMPLE_SPOTS)) if size > room else end - start
+            start += chance.randint(0, end - start - length) if spot else 0
+            yield from (text[:room] for text in documents_between(file, start, start + length))
 
 
-def _coverage(output: Path, vocab_size: int) -> float:
+def _sentences(documents: Iterable[str], kind: str) -> Iterator[str]:
+    for line in itertools.chain.from_iterable(document.split("\n") for document in documents):
+        for start in range(0, len(line), _SENTENCE_CHARACTERS):
+            sentence = line[start : start + _SENTENCE_CHARACTERS]
+            # A word model that has the empty word spells unknown words otherwise than its copy does.
+            yield " ".join(sentence.replace("▁", " ").split()) if kind == "word" else sentence
+
+
+def _coverage(sentences: Iterable[str], vocab_size: int, kind: str) -> float:
     """Give single characters at most 60% of the vocabulary. Rarer ones are spelled in bytes."""
-    counts = Counter(itertools.chain.from_iterable(_sentences(output)))
-    common = counts.most_common(max(1, int(0.6 * (vocab_size - _RESERVED))))
+    if kind in ("word", "char"):
+        return 1.0
+    counts = Counter(itertools.chain.from_iterable(sentences))
+    common = counts.most_common(max(1, int(0.6 * (vocab_size - RESERVED))))
     return max(_LOWEST_COVERAGE, sum(count for _, count in common) / sum(counts.values()))
-
-
-def _save_for_transformers(source: Any, folder: Path, output: Path) -> None:
-    """Written with tokenizers alone, since transformers' own converters differ by version and change the ids."""
-    from tokenizers import Tokenizer, decoders, models, normalizers
-
-    pieces = [(source.id_to_piece(index), source.get_score(index)) for index in range(source.get_piece_size())]
-    converted = Tokenizer(models.Unigram(pieces, source.unk_id(), byte_fallback=True))
-    converted.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    converted.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(content=" ", left=1)]
-    )
-    (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": "<s>",
-        "eos_token": "</s>",
-        "unk_token": "<unk>",
-    }
-    config_text = json.dumps({**config, "model_input_names": ["input_ids", "attention_mask"]}, indent=1)
-    (folder / "tokenizer_config.json").write_text(config_text, encoding="utf-8")
-    sample = list(itertools.islice(prepared_documents(output), _DOCUMENTS_TO_COMPARE))
-    same = sum(converted.encode(text).ids == source.encode(text) for text in sample)
-    print(f"Its copy for AutoTokenizer gives the same ids on {same} of {len(sample)} documents.")

@@ -7,10 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...checks.findings import Finding
 from ...core.errors import UserError
 from .diagnosing import stack_option
-from .output import FINE, FOUND_ERROR, console, json_option, print_findings, print_json, python_option, tell
+from .output import (
+    FINE,
+    FOUND_ERROR,
+    console,
+    json_option,
+    print_findings,
+    print_json,
+    print_no_run,
+    python_option,
+    tell,
+)
 
 if TYPE_CHECKING:
     from ...core.plans import Plan
@@ -87,7 +96,7 @@ def build(
             print_plan(unmet.plan, as_json, findings=unmet.findings)
         else:
             tell("Nothing was changed.")
-            _print_no_run("failed", None, unmet.findings, as_json)
+            print_no_run("failed", None, unmet.findings, as_json)
         return FOUND_ERROR
     return print_plan(plan, as_json) if dry_run else _run(plan, yes, as_json)
 
@@ -126,7 +135,7 @@ def _run(plan: "Plan", yes: bool, as_json: bool) -> int:
     if not plan.steps:
         tell(" ".join([f"Nothing to do in {plan.writes}.", *plan.notes]))
         tell(after_build(plan))
-        _print_no_run("succeeded", plan.python, [], as_json)
+        print_no_run("succeeded", plan.python, [], as_json)
         return FINE
     console(stderr=True).print(plan_details(plan, users_shell()), soft_wrap=False)
     if not yes:
@@ -135,11 +144,6 @@ def _run(plan: "Plan", yes: bool, as_json: bool) -> int:
         if not click.confirm("Run this plan?", err=True):
             raise click.Abort
     return follow(start_run(plan), as_json)
-
-
-def _print_no_run(state: str, python: str | None, findings: list[Finding], as_json: bool) -> None:
-    if as_json:
-        print_json({"run": None, "state": state, "folder": None, "python": python, "findings": findings, "stages": []})
 
 
 COMMANDS = (build,)

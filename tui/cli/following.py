@@ -85,7 +85,8 @@ def report_status(run: Run, status: Status, as_json: bool) -> int:
     elif status.state == "succeeded" and plan.kind == "build":
         out.print(plain(after_build(plan)))
     elif status.state == "succeeded" and plan.writes:
-        out.print(plain(f"The model wrote:\n{read_result(plan)}\nThe outputs are in {plan.writes}"))
+        heading = "The model wrote" if (plan.result or "").endswith(".txt") else "It scored"
+        out.print(plain(f"{heading}:\n{read_result(plan)}\n" * bool(plan.result) + f"The outputs are in {plan.writes}"))
     return exit_code(status)
 
 

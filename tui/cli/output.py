@@ -21,6 +21,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 python_option = click.option(
     "--python", metavar="EXE", help="An interpreter or an environment's folder. Default: your shell's `python`."
 )
+set_option = click.option(
+    "--set", "changes", multiple=True, metavar="SECTION.NAME=VALUE", help="Change a setting. May be repeated."
+)
 
 
 def at_terminal() -> bool:
@@ -29,6 +32,11 @@ def at_terminal() -> bool:
 
 def print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(_spell_non_finite({"schema": SCHEMA, **msgspec.to_builtins(fields)}), indent=2))
+
+
+def print_no_run(state: str, python: str | None, findings: list[Finding], as_json: bool) -> None:
+    if as_json:
+        print_json({"run": None, "state": state, "folder": None, "python": python, "findings": findings, "stages": []})
 
 
 def _spell_non_finite(value: Any) -> Any:

@@ -1,19 +1,22 @@
-"""`init`."""
+"""`init` and `plan`."""
+
+import re
 
 import click
 
 from ...core.errors import UserError
 from ...core.shell import quote
-from .output import FINE, json_option, print_json
+from .output import FINE, FOUND_ERROR, console, json_option, print_findings, print_json, python_option, set_option
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("more_data", nargs=-1, metavar="")
 @click.option("--preset", default="tiny", show_default=True, metavar="NAME")
-@click.option("--data", multiple=True, metavar="FILE ...", help="Text or JSONL. Default: a built-in sample.")
-@click.option("--text-field", default="text", show_default=True, metavar="KEY", help="Where JSONL keeps the text.")
+@click.option("--data", multiple=True, metavar="FILE ...", help="Files, folders or hf:NAME. Default: a sample.")
+@click.option("--text-field", default="text", show_default=True, metavar="KEY", help="The key or column of the text.")
 @click.option("--encoding", default="auto", show_default=True, metavar="NAME", help="Of the data files.")
+@set_option
 @json_option
 def init(
     folder: str,
@@ -22,6 +25,7 @@ def init(
     data: tuple[str, ...],
     text_field: str,
     encoding: str,
+    changes: tuple[str, ...],
     as_json: bool,
 ) -> int:
     """Write DIR/trainwright.toml for a new pipeline.
@@ -33,12 +37,94 @@ def init(
 
     if more_data and not data:
         raise UserError(f"init takes one folder. To name data files, write --data {more_data[0]}")
-    project = create_project(folder, preset=preset, data=[*data, *more_data], text_field=text_field, encoding=encoding)
+    project = create_project(
+        folder, preset=preset, data=[*data, *more_data], text_field=text_field, encoding=encoding, changes=changes
+    )
     if as_json:
         print_json({"config": str(project.config_path)})
     else:
-        print(f"Wrote {project.config_path}\nStart it with: {program()} run {quote(folder)}")
+        print(f"Wrote {project.config_path}\nSee what it will take: {program()} plan {quote(folder)}")
+        print(f"Start it with: {program()} run {quote(folder)}")
     return FINE
 
 
-COMMANDS = (init,)
+def _count(_context: click.Context, _option: click.Parameter, written: str | None) -> int | None:
+    from ...recipes.config import parse_count
+
+    try:
+        count = None if written is None else parse_count(written)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+    if count == 0:
+        raise click.BadParameter("it must be more than 0.")
+    return count
+
+
+def _amount(_context: click.Context, _option: click.Parameter, written: str | None) -> float | None:
+    """Such as 24, 24GB, 0.5 or 137,680."""
+    if written is None:
+        return None
+    bare = re.sub(r"(?i) ?gi?b?$", "", written) if _option.name == "gpu_memory" else written
+    amount = float(bare) if re.fullmatch(r"\d{1,15}\.\d+", bare) else _count(_context, _option, bare)
+    if not amount:
+        raise click.BadParameter("it must be more than 0.")
+    return amount
+
+
+@click.command()
+@click.argument("name", metavar="[CONFIG]", required=False)
+@click.option("--preset", metavar="NAME", help="Plan a preset, with no config.")
+@click.option("--tokens", metavar="COUNT", callback=_count, help="To pretrain on, such as 2B.")
+@click.option("--tokens-per-second", metavar="N", callback=_amount, help="Of all the processes together.")
+@click.option("--corpus-tokens", metavar="COUNT", callback=_count, help="The size of the corpus, if you know it.")
+@click.option("--gpus", type=click.IntRange(1, 2**20), metavar="N", help="Plan for another machine, with this many.")
+@click.option("--gpu-memory", metavar="GIB", callback=_amount, help="And with this much in each.")
+@set_option
+@python_option
+@json_option
+def plan(
+    name: str | None,
+    preset: str | None,
+    tokens: int | None,
+    tokens_per_second: float | None,
+    corpus_tokens: int | None,
+    gpus: int | None,
+    gpu_memory: float | None,
+    changes: tuple[str, ...],
+    python: str | None,
+    as_json: bool,
+) -> int:
+    """Say what a pipeline will take: parameters, tokens, time, memory and disk. It needs no torch.
+
+    Example: trainwright plan --preset gpt3-1.3b --gpus 8 --gpu-memory 80 --tokens-per-second 150000
+    """
+    from msgspec.structs import replace
+
+    from ...checks.findings import has_error
+    from ...recipes.forecast.figures import work_out
+    from ...recipes.forecast.machine import stated_machine
+    from ...recipes.forecast.verdicts import judge
+    from ...recipes.project import draft_project, open_project
+    from ..forecasts import forecast_fields, forecast_table
+    from ..launching import this_machine
+
+    if name and preset:
+        raise UserError("plan takes a config or --preset, not both. A config names its own preset.")
+    stated = {"tokens": tokens, "tokens_per_second": tokens_per_second}
+    changes += tuple(f"pretrain.{setting}={value}" for setting, value in stated.items() if value)
+    project = draft_project(".", preset=preset, changes=changes) if preset else open_project(name, changes)
+    machine = stated_machine(this_machine(python), gpus, round(gpu_memory * 2**30) if gpu_memory else None)
+    figures = work_out(project, machine, corpus_tokens, has_data=not preset)
+    findings = judge(project.config, figures)
+    if preset:  # a question, not a run that is about to fail
+        findings = [replace(one, severity="warning") if one.severity == "error" else one for one in findings]
+    if as_json:
+        print_json({**forecast_fields(figures), "findings": findings})
+    else:
+        hint = "until a short run has measured it, or you give --tokens-per-second"
+        console().print(forecast_table(figures, speed_hint=hint), "", soft_wrap=False)
+        print_findings(findings)
+    return FOUND_ERROR if has_error(findings) else FINE
+
+
+COMMANDS = (init, plan)

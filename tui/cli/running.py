@@ -6,8 +6,20 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ...checks.findings import Finding, has_error
 from ...core.errors import UserError
-from .output import FINE, console, json_option, print_json, python_option, tell
+from .output import (
+    FINE,
+    FOUND_ERROR,
+    console,
+    json_option,
+    print_findings,
+    print_json,
+    print_no_run,
+    python_option,
+    set_option,
+    tell,
+)
 
 if TYPE_CHECKING:
     from ...core.runs import Run
@@ -40,18 +52,31 @@ def open_wizard(
 @click.command()
 @click.argument("words", nargs=-1, metavar="[CONFIG | -- COMMAND ...]")
 @python_option
+@click.option("--stage", "only", multiple=True, metavar="NAME", help="Only this one. May be repeated.")
+@click.option("--afresh", is_flag=True, help="Begin again, setting the earlier output aside.")
+@set_option
+@click.option("--force", is_flag=True, help="Start even if the doctor or the plan knows that it will fail.")
 @_detach_option
 @click.option("--dry-run", is_flag=True, help="Print the stages as a script, and start nothing.")
 @json_option
 @click.pass_obj
 def run(
-    command: list[str], words: tuple[str, ...], python: str | None, detach: bool, dry_run: bool, as_json: bool
+    command: list[str],
+    words: tuple[str, ...],
+    python: str | None,
+    only: tuple[str, ...],
+    afresh: bool,
+    changes: tuple[str, ...],
+    force: bool,
+    detach: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> int:
     """Run a pipeline, or supervise a command of your own. Ctrl-C stops it; a closed terminal does not.
 
     Example: trainwright run my-model --python ~/.venvs/llm
     """
-    from ...core.control import start_run
+    from ...core.control import require_free, start_run
     from ...core.pythons import working_python
     from ...recipes.pipeline import plan_command, plan_pipeline
     from ...recipes.project import open_project
@@ -59,14 +84,35 @@ def run(
 
     if len(words) - len(command) > (0 if command else 1):
         raise UserError("run takes one config, or a command after --, as in: trainwright run -- python train.py")
+    if command and (only or afresh or changes):
+        raise UserError("--stage, --afresh and --set are for a pipeline, not for a command after --.")
     if command:
         plan = plan_command(command, os.getcwd(), working_python(python) if python else None)
     else:
-        plan = plan_pipeline(open_project(words[0] if words else None), working_python(python))
+        from ..launching import checked_plan, this_machine
+
+        project, executable = open_project(words[0] if words else None, changes), working_python(python)
+        if force or dry_run:
+            plan = plan_pipeline(project, executable, this_machine(executable), only, afresh)
+        else:
+            require_free(plan_pipeline(project, executable, only=only))
+            tell("Checking the environment and the plan...")
+            plan, findings = checked_plan(project, executable, only, afresh)
+            if not _may_start(findings, executable, as_json):
+                return FOUND_ERROR
     if dry_run:
         return print_plan(plan, as_json)
     started = start_run(plan)
     return report_status(started, started.status(), as_json) if detach else follow(started, as_json)
+
+
+def _may_start(findings: list[Finding], python: str, as_json: bool) -> bool:
+    is_refused = has_error(findings)
+    print_findings(findings, stderr=as_json or not is_refused)
+    if is_refused:
+        tell("Nothing was started. To try all the same, add --force.")
+        print_no_run("failed", python, findings, as_json)
+    return not is_refused
 
 
 @click.command()

@@ -11,8 +11,9 @@ from ...core.pythons import working_python
 from ...core.runs import Run
 from ...core.storage import absolute
 from ...core.text import join_words
-from ...recipes.config import CONFIG_NAME, DEFAULT_PRESET, PRESET_SUMMARIES
+from ...recipes.config import CONFIG_NAME
 from ...recipes.pipeline import STAGE_TITLES, plan_pipeline
+from ...recipes.presets import DEFAULT_PRESET, PRESET_SUMMARIES
 from ...recipes.project import create_project, open_project, suggested_folder
 from ..background import Job
 from ..render import marked, plain, short_path

@@ -1,0 +1,1 @@
+"""What a pipeline will take, worked out before it runs, and without torch."""

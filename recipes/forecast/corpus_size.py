@@ -1,0 +1,58 @@
+"""How many tokens a corpus holds: counted once it has been tokenized, and until then judged from its start."""
+
+import os
+from typing import NamedTuple
+
+from ..project import Project
+from ..stages.corpus import CorpusFile
+from ..stages.records import needed_module
+from ..stages.sample_corpus import sample_documents
+from ..stages.sources import expand
+
+_FILES_TO_SAMPLE = 4
+_CHARACTERS_TO_SAMPLE = 1_000_000
+# Usual for a vocabulary of 32,000 to 50,000 that was trained on the language.
+_TOKENS_FOR_ASCII, _TOKENS_FOR_OTHERS = 0.25, 0.6
+_TOKENS_AROUND_A_DOCUMENT = 2
+
+
+class CorpusSize(NamedTuple):
+    tokens: int
+    text_bytes: int
+    is_exact: bool = False
+
+
+def estimate_corpus(project: Project) -> CorpusSize | None:
+    """None where reading the data takes more than the standard library."""
+    data = project.config.data
+    files = expand(project.data_files, str(project.output))
+    chosen = files[:: max(1, len(files) // _FILES_TO_SAMPLE)][:_FILES_TO_SAMPLE]
+    if any(map(needed_module, chosen)) or not all(map(os.path.isfile, files)):
+        return None
+    tally, read = _Tally(), 0
+    for path in chosen:
+        corpus, enough = CorpusFile(path, data.text_field, data.encoding, data.document), tally.characters
+        for text in corpus:
+            tally.add(text)
+            if tally.characters - enough > _CHARACTERS_TO_SAMPLE:
+                read += corpus.bytes_read
+                break
+        else:
+            read += os.path.getsize(path)
+    for text in () if files else sample_documents():
+        tally.add(text)
+    scale = sum(map(os.path.getsize, files)) / max(1, read) if files else 1.0
+    if data.max_characters:
+        scale = min(scale, data.max_characters / max(1, tally.characters))
+    return CorpusSize(round(tally.tokens * scale * (1 - data.validation)), round(tally.bytes * scale))
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.characters, self.bytes, self.tokens = 0, 0, 0.0
+
+    def add(self, text: str) -> None:
+        plain = len(text.encode("ascii", "ignore"))
+        self.characters += len(text)
+        self.bytes += len(text.encode()) + len('{"text": ""}\n')
+        self.tokens += plain * _TOKENS_FOR_ASCII + (len(text) - plain) * _TOKENS_FOR_OTHERS + _TOKENS_AROUND_A_DOCUMENT

@@ -1,0 +1,174 @@
+"""The figures that `plan` reports."""
+
+import contextlib
+import math
+import shutil
+from pathlib import Path
+
+from msgspec import Struct
+
+from ...core.errors import UserError
+from ..config_rules import training_stages
+from ..project import Project
+from ..stage_settings import finished_stages, stage_calls
+from ..stages.checkpoints import RESULTS, whole_checkpoints
+from ..stages.job import read_json
+from ..stages.stamps import is_unchanged
+from ..stages.token_files import count_tokens, id_type
+from .corpus_size import CorpusSize, estimate_corpus
+from .fitting import machine_for, resolve_launch, setup_for
+from .machine import Machine
+from .memory import Memory, Setup, estimate_memory
+from .shapes import Shape, shape_of
+
+# What a measured speed holds for.
+_SAME_WORK = ("launcher", "processes", "device", "precision", "zero", "offload", "recompute")
+
+
+class Demand(Struct, kw_only=True, frozen=True):
+    """One training stage's."""
+
+    stage: str
+    setup: Setup
+    memory: Memory | None
+
+
+class Figures(Struct, kw_only=True, frozen=True):
+    """None is unknown. Tokens, steps and time are those of pretraining."""
+
+    machine: Machine
+    shape: Shape | None
+    stages: list[str]
+    finished: list[str]
+    demands: list[Demand]
+    tokens: int | None
+    steps: int | None
+    corpus: CorpusSize | None
+    tokens_per_second: float | None
+    is_speed_measured: bool
+    checkpoint_bytes: int | None  # all that the training stages still have to write
+    data_bytes: int | None
+    free_disk_bytes: int | None
+
+    @property
+    def parameters(self) -> int | None:
+        return self.shape.parameters if self.shape else None
+
+    @property
+    def seconds(self) -> float | None:
+        return self.tokens / self.tokens_per_second if self.tokens and self.tokens_per_second else None
+
+    @property
+    def passes(self) -> float | None:
+        """Over the corpus."""
+        return self.tokens / self.corpus.tokens if self.tokens and self.corpus and self.corpus.tokens else None
+
+    @property
+    def tokens_per_parameter(self) -> float | None:
+        return self.tokens / self.parameters if self.tokens and self.parameters else None
+
+    @property
+    def heaviest(self) -> Demand | None:
+        return max(self.demands, key=lambda one: one.memory.on_device if one.memory else 0, default=None)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """Of one process."""
+        memory = self.heaviest.memory if self.heaviest else None
+        return self.machine.need_of_a_process(memory) if memory else None
+
+    @property
+    def disk_bytes(self) -> int | None:
+        return None if self.checkpoint_bytes is None else self.checkpoint_bytes + (self.data_bytes or 0)
+
+
+def work_out(project: Project, machine: Machine, corpus_tokens: int | None = None, *, has_data: bool = True) -> Figures:
+    """`has_data` is false for a bare preset, whose corpus is not known."""
+    config, shape = project.config, shape_of(project)
+    machine = machine_for(config, machine)
+    try:
+        calls = stage_calls(project, "python", machine)
+    except UserError:
+        if has_data:
+            raise
+        calls = {}
+    finished = finished_stages(project, calls) if has_data else set()
+    setups = {stage: setup_for(stage, config, machine, shape) for stage in training_stages(config)}
+    demands = [
+        Demand(stage=stage, setup=setup, memory=estimate_memory(shape, setup) if shape else None)
+        for stage, setup in setups.items()
+    ]
+    corpus = CorpusSize(corpus_tokens, 0, is_exact=True) if corpus_tokens else None
+    if not corpus and "tokenize" in finished:
+        corpus = CorpusSize(count_tokens(project.output, "train"), 0, is_exact=True)
+    elif not corpus and has_data and "prepare" in calls and "prepare" not in config.commands:
+        corpus = estimate_corpus(project)
+    pretrains = "pretrain" in setups
+    measured = _measured_speed(project, machine, shape) if pretrains and has_data else None
+    to_write = None
+    if shape:
+        to_write = sum(_checkpoint_bytes(project, shape, one) for one in demands if one.stage not in finished)
+        for stage in setups.keys() - finished if has_data else ():
+            if is_unchanged(stage, calls[stage].settings, project.output):  # it goes on, and has written some
+                to_write -= min(to_write, sum(map(_size_of, whole_checkpoints(project.output / stage))))
+    return Figures(
+        machine=machine,
+        shape=shape,
+        stages=list(calls) or config.stages,
+        finished=[name for name in calls if name in finished],
+        demands=demands,
+        tokens=config.tokens if pretrains else None,
+        steps=config.steps if pretrains else None,
+        corpus=corpus,
+        tokens_per_second=config.pretrain.tokens_per_second or measured,
+        is_speed_measured=bool(measured and not config.pretrain.tokens_per_second),
+        checkpoint_bytes=to_write,
+        data_bytes=_data_bytes(project, corpus, calls.keys() - finished) if corpus else None,
+        free_disk_bytes=_free_bytes(project.output) if has_data and not machine.is_stated else None,
+    )
+
+
+def _measured_speed(project: Project, machine: Machine, shape: Shape | None) -> float | None:
+    """From the newest pretraining here, however short, of the same model in the same way."""
+    launch, output = resolve_launch(project.config, machine), project.output
+    wanted = (shape.parameters if shape else None, project.config.model.context, [launch[key] for key in _SAME_WORK])
+    for folder in (output / "pretrain", *sorted(output.glob("previous/pretrain-*"), reverse=True)):
+        results = read_json(folder / RESULTS)
+        how, speed = results.get("launch") or {}, results.get("tokens_per_second")
+        is_same_work = (results.get("parameters"), results.get("context"), [how.get(k) for k in _SAME_WORK]) == wanted
+        is_same_device = results.get("device") == (machine.gpu_name if machine.gpus else "CPU")
+        if is_same_work and is_same_device and isinstance(speed, float):
+            return speed
+    return None
+
+
+def _checkpoint_bytes(project: Project, shape: Shape, demand: Demand) -> int:
+    config, setup = project.config, demand.setup
+    # The weights and Adam's two moments, in 32 bits. DeepSpeed and Megatron add the weights that they compute with.
+    has_copy = setup.engine in ("deepspeed", "megatron") and (setup.width == 2 or setup.zero in (1, 2))
+    each = 12 + setup.width * (has_copy and setup.zero != 3)
+    count, keep = 2, 1
+    if demand.stage == "pretrain":
+        count = math.ceil(config.steps / config.pretrain.checkpoint_every)
+        keep = 0 if config.uses_megatron else config.pretrain.keep_checkpoints
+    final = {"megatron": 0, "deepspeed": setup.width}.get(setup.engine, 4)
+    # A new checkpoint is whole before the oldest goes.
+    kept = min(count, keep or count)
+    return shape.parameters * (kept * each + max(final, each * (count > kept)))
+
+
+def _data_bytes(project: Project, corpus: CorpusSize, pending: set[str]) -> int:
+    width = 2 if id_type(project.config.tokenizer.vocab_size) == "uint16" else 4
+    return corpus.text_bytes * ("prepare" in pending) + corpus.tokens * width * ("tokenize" in pending)
+
+
+def _size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def _free_bytes(folder: Path) -> int | None:
+    for path in (folder, *folder.parents):
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(path)
+            return usage.free if usage.total else None  # some network file systems report nothing
+    return None

@@ -1,0 +1,146 @@
+"""Judge a plan's figures. An error is a run that is sure to fail; what is only likely is a warning."""
+
+import json
+from collections.abc import Iterator
+
+from ...checks.findings import Finding, Fix, Severity, seen, worst_first
+from ...core.text import format_bytes, format_count, join_words
+from ..config import Config
+from .figures import Demand, Figures
+from .fitting import fits, smallest_change
+
+TOKENS_A_PARAMETER = 20  # Hoffmann et al., "Training Compute-Optimal Large Language Models" (2022)
+_MOST_USEFUL_PASSES = 4  # Muennighoff et al., "Scaling Data-Constrained Language Models" (2023)
+_ESTIMATE_ERROR = 0.15
+
+
+def judge(config: Config, figures: Figures) -> list[Finding]:
+    pending = [one for one in figures.demands if one.stage not in figures.finished]
+    findings = [
+        *(_processes(config, figures, pending[0]) if pending else ()),
+        *(finding for demand in pending for finding in _memory(config, figures, demand)),
+        *_disk(config, figures),
+        *(_budget(figures) if "pretrain" not in figures.finished else ()),
+    ]
+    return worst_first(findings)
+
+
+def _setting(changes: dict[str, object]) -> str:
+    return join_words([f"{name} = {json.dumps(value)}" for name, value in changes.items()])
+
+
+def _processes(config: Config, figures: Figures, demand: Demand) -> Iterator[Finding]:
+    machine, setup = figures.machine, demand.setup
+    evidence = [seen("machine", f"{machine.gpus} usable GPUs")]
+    if not machine.gpus and (config.launch.device == "gpu" or setup.engine == "megatron"):
+        yield Finding(
+            id="plan.no-gpu",
+            severity="error",
+            title=f"{'Megatron' if setup.engine == 'megatron' else 'This config'} needs a GPU, and torch has none here",
+            evidence=evidence,
+            fixes=[Fix(summary="Find out why.", commands=["trainwright doctor"])],
+        )
+    elif 0 < machine.gpus < setup.processes:
+        yield Finding(
+            id="plan.too-many-processes",
+            severity="error",
+            title=f"{setup.processes} processes need as many GPUs, and there are {machine.gpus}",
+            evidence=evidence,
+            fixes=[Fix(summary="Set launch.processes = 0, which takes those that there are.")],
+        )
+    elif machine.gpus > setup.processes and not config.launch.processes and config.launch.launcher != "single":
+        yield Finding(
+            id="plan.idle-gpus",
+            severity="warning",
+            title=f"Only {setup.processes} of the {machine.gpus} GPUs will work",
+            cause=f"A batch of {setup.batch} cannot be shared evenly among {machine.gpus}.",
+            evidence=evidence,
+            fixes=[Fix(summary=f"Make each batch_size a multiple of {machine.gpus}.")],
+        )
+    if machine.gpus and setup.precision == "bf16" and (machine.capability or (8,)) < (8,):
+        yield Finding(
+            id="plan.no-bf16",
+            severity="warning" if setup.engine in ("torch", "horovod") else "error",
+            title=f"The {machine.gpu_name} has no bf16",
+            cause="It came with compute capability 8.0. On older GPUs it is refused, or emulated slowly.",
+            evidence=[seen(machine.gpu_name, f"compute capability {'.'.join(map(str, machine.capability or ()))}")],
+            fixes=[Fix(summary='Set launch.precision = "auto".')],
+        )
+
+
+def _memory(config: Config, figures: Figures, demand: Demand) -> Iterator[Finding]:
+    machine, shape, setup, memory = figures.machine, figures.shape, demand.setup, demand.memory
+    if not (shape and memory and machine.capacity) or fits(setup, shape, machine):
+        return
+    need, room, place = machine.need(memory, setup.processes), machine.capacity, "each GPU" if machine.gpus else "RAM"
+    # Only pretraining fills every sequence, and only the transformers engines' activations have been measured.
+    is_measured = demand.stage == "pretrain" and setup.engine != "megatron" and shape.is_exact
+    least = need if is_measured else machine.need(memory._replace(working=0), setup.processes)
+    if machine.gpus and machine.ram_bytes and memory.offloaded * setup.processes / machine.ram_bytes > need / room:
+        need = least = memory.offloaded * setup.processes
+        room, place = machine.ram_bytes, "RAM for offloading"
+    severity: Severity = "error" if least * (1 - _ESTIMATE_ERROR) > room else "warning"
+    verdict = "does not fit" if severity == "error" else "may not fit"
+    is_auto = not getattr(config, demand.stage).micro_batch_size
+    changes = smallest_change(demand.stage, setup, shape, machine, is_auto=is_auto)
+    remedy = "Choose a smaller model or context." + ("" if machine.gpus else " `plan --gpu-memory 80` plans for a GPU.")
+    in_use = f" Other programs hold {format_bytes(machine.gpu_bytes_in_use)}." * (machine.gpu_bytes_in_use > 2**29)
+    yield Finding(
+        id="plan.memory",
+        severity=severity,
+        title=f"{demand.stage} {verdict}: it needs about {format_bytes(need)} of {place}, "
+        f"which has {format_bytes(room)}",
+        cause=f"Weights, gradients and the optimizer take {format_bytes(memory.state)} in each process, and a "
+        f"micro-batch of {setup.micro_batch} about {format_bytes(memory.working)}.{in_use}",
+        evidence=[seen("estimate", f"{shape.parameters:,} parameters in {setup.precision}, ZeRO-{setup.zero}")],
+        fixes=[Fix(summary=f"The smallest change that fits: {_setting(changes)}." if changes else remedy)],
+    )
+
+
+def _disk(config: Config, figures: Figures) -> Iterator[Finding]:
+    need, free = (figures.checkpoint_bytes or 0) + (figures.data_bytes or 0), figures.free_disk_bytes
+    if free is None or need <= free:
+        return
+    keeps_all = figures.steps and (config.uses_megatron or not config.pretrain.keep_checkpoints)
+    fewer = "Raise pretrain.checkpoint_every." if config.uses_megatron else "Set pretrain.keep_checkpoints = 1."
+    yield Finding(
+        id="plan.disk",
+        severity="error" if (figures.checkpoint_bytes or 0) + (figures.data_bytes or 0) / 2 > free else "warning",
+        title=f"The outputs need about {format_bytes(need)} of disk, and {format_bytes(free)} is free",
+        cause=f"Checkpoints and models take {format_bytes(figures.checkpoint_bytes or 0)} of that.",
+        evidence=[seen("output folder", f"{free:,} bytes free")],
+        fixes=[
+            *([Fix(summary=fewer)] if keeps_all or config.pretrain.keep_checkpoints > 1 else []),
+            Fix(summary="Make room, or move the project to a larger disk."),
+        ],
+    )
+
+
+def _budget(figures: Figures) -> Iterator[Finding]:
+    tokens, corpus, passes = figures.tokens, figures.corpus, figures.passes
+    if tokens and corpus and passes and passes > _MOST_USEFUL_PASSES:
+        about = "" if corpus.is_exact else "about "
+        yield Finding(
+            id="plan.repeats-corpus",
+            severity="warning",
+            title=f"{format_count(tokens)} tokens are {about}{passes:,.0f} times the corpus",
+            cause=f"It holds {about}{format_count(corpus.tokens)}. After {_MOST_USEFUL_PASSES} passes a model gains "
+            "little, and begins to learn it by heart.",
+            evidence=[seen("pretrain", f"{figures.steps:,} steps")],
+            fixes=[
+                Fix(summary=f'For one pass, set tokens = "{format_count(corpus.tokens)}" and steps = 0. Or add text.')
+            ],
+        )
+    elif tokens and figures.parameters and (ratio := figures.tokens_per_parameter or 0) > 10 * TOKENS_A_PARAMETER:
+        usual = format_count(TOKENS_A_PARAMETER * figures.parameters)
+        yield Finding(
+            id="plan.long-budget",
+            severity="info" if corpus else "warning",
+            title=f"{format_count(tokens)} tokens are {ratio / TOKENS_A_PARAMETER:,.0f} times the usual budget",
+            cause=f"That is {TOKENS_A_PARAMETER} tokens a parameter, or {usual}. A longer one can be right, if the "
+            "corpus is that large. Example scripts often hold a ceiling that nobody means to reach.",
+            evidence=[seen("pretrain", f"{figures.steps:,} steps")],
+            fixes=[
+                Fix(summary="Compare it with your corpus, by `plan --corpus-tokens` or with your data in a config.")
+            ],
+        )

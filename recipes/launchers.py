@@ -1,0 +1,35 @@
+"""The command that starts a stage's ranks. The script and its arguments follow it."""
+
+import os
+from typing import Any
+
+from .stages.ranks import PORT
+
+
+def launcher_command(launch: dict[str, Any], python: str) -> list[str]:
+    """Empty where the stage's own process is the only rank. By module, so that it is this Python's launcher."""
+    count = str(launch["processes"])
+    meeting = ["--master_addr", "127.0.0.1", "--master_port", PORT]
+    return {
+        "single": [],
+        "torchrun": [python, "-m", "torch.distributed.run", "--nproc_per_node", count, *meeting],
+        "deepspeed": [
+            python,
+            "-m",
+            "deepspeed.launcher.runner",
+            *_deepspeed_slots(launch),
+            *meeting,
+            "--no_local_rank",
+        ],
+        "mpirun": ["mpirun", "-np", count, python],
+        "horovod": [python, "-m", "horovod.runner.launch", "-np", count, python],
+    }[launch["launcher"]]
+
+
+def _deepspeed_slots(launch: dict[str, Any]) -> list[str]:
+    # Without an empty hostfile it would read /job/hostfile, and start ranks on the hosts there.
+    here = ["--hostfile", ""]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[: launch["processes"]]
+    if launch["device"] != "cpu" and len(visible) == launch["processes"] and all(map(str.isdigit, visible)):
+        return [*here, "--include", f"localhost:{','.join(visible)}"]  # --num_gpus would take GPUs 0, 1 ... instead
+    return [*here, "--num_gpus", str(launch["processes"])]

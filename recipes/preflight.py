@@ -1,0 +1,151 @@
+"""Before a pipeline starts: what the doctor or the plan knows will make it fail."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ..checks.doctor import diagnose
+from ..checks.findings import HOROVOD, MEGATRON_DEEPSPEED, TRAINING_ENV, Finding, Fix, seen, worst_first
+from ..checks.machine.imports import check_imports
+from ..checks.machine.missing import INSTALLABLE
+from ..checks.situation import Situation
+from ..core.facts import Facts
+from ..core.text import join_words
+from .forecast.figures import work_out
+from .forecast.machine import machine_from
+from .forecast.verdicts import judge
+from .megatron_command import SCRIPT, unknown_flags
+from .project import Project
+from .stage_settings import StageCall
+from .stages.batches import engine_for
+from .stages.checkpoints import layout_mismatch, layout_of, whole_checkpoints
+from .stages.records import needed_module
+from .stages.sources import expand
+from .stages.stamps import is_unchanged
+
+_ABOUT_THE_GPU = ("driver.", "visible-devices.", "torch.")
+_BETWEEN_RANKS = ("nccl.", "gloo.")
+_FOR_MEGATRON = ("apex.", "compiler.", "toolkit.", "build.")
+_FILES_TO_LOOK_AT = 50
+
+
+def needed_modules(project: Project, calls: dict[str, StageCall]) -> list[str]:
+    """What these stages import."""
+    needed: list[str] = []
+    for name, (settings, _) in calls.items():
+        kind, launch, report = settings.get("kind", name), settings.get("launch"), project.config.report
+        files = expand(settings.get("files", []), str(project.output)) if not project.config.commands else []
+        needed += filter(None, map(needed_module, files[:_FILES_TO_LOOK_AT]))
+        if kind == "tokenizer":
+            is_sentencepiece = not settings["source"] or settings["source"].endswith(".model")
+            needed += ["transformers", *(["sentencepiece", "protobuf"] if is_sentencepiece else [])]
+        if kind in ("pretrain", "sft", "evaluate", "generate"):
+            needed += ["torch", "transformers"]
+        if launch and (kind != "evaluate" or settings["choices_train"]):
+            needed += ["torch", "deepspeed" if kind == "megatron" else engine_for(launch)]
+            needed += ["accelerate"] * (launch["zero"] == 3 and kind != "megatron")
+            needed += ["wandb"] * bool(report.wandb) + ["tensorboard"] * report.tensorboard
+    return list(dict.fromkeys(needed))
+
+
+def preflight(project: Project, calls: dict[str, StageCall], facts: Facts) -> list[Finding]:
+    """`calls` are the stages that will really run. An error stops the start."""
+    situation, needed = Situation(facts), needed_modules(project, calls)
+    if not situation.python:
+        return [one for one in diagnose(facts) if one.id.startswith("python.")]
+    findings = [*_missing(situation, needed), *_programs(project, calls, situation)]
+    if any(fact.status == "failed" for name in needed if (fact := facts.imports.get(name))):
+        findings += [one for one in check_imports(situation) if one.severity == "error"]
+    if "torch" in needed and situation.torch_runtime:
+        findings += _from_the_doctor(project, calls, situation)
+    if all(one.severity != "error" for one in findings) or situation.torch_runtime:
+        figures = work_out(project, machine_from(facts))
+        figures = replace(figures, finished=[name for name in figures.stages if name not in calls])
+        findings += judge(project.config, figures)
+        for demand in (one for one in figures.demands if one.stage in calls):
+            setup, folder = demand.setup, project.output / demand.stage
+            layout = layout_of(setup.engine, setup.zero, setup.processes, setup.precision)
+            goes_on = is_unchanged(demand.stage, calls[demand.stage].settings, project.output)
+            for checkpoint in whole_checkpoints(folder)[-1:] if goes_on else []:
+                if mismatch := layout_mismatch(checkpoint, layout):
+                    title, _, remedy = mismatch.partition(". ")
+                    findings.append(_error("plan.checkpoint-layout", title, str(checkpoint), Fix(summary=remedy)))
+    return worst_first(findings)
+
+
+def _error(name: str, title: str, evidence: str, *fixes: Fix) -> Finding:
+    return Finding(id=name, severity="error", title=title, evidence=[seen("pipeline", evidence)], fixes=list(fixes))
+
+
+def _missing(situation: Situation, needed: list[str]) -> Iterator[Finding]:
+    missing = [name for name in needed if not situation.has(name)]
+    if not missing:
+        return
+    stack = ["--for", "deepspeed" if "deepspeed" in needed else "transformers"]
+    build = situation.command("trainwright", "build", TRAINING_ENV, "--python", situation.facts.target, *stack)
+    fixes = []
+    if any(name in INSTALLABLE for name in missing):
+        fixes.append(Fix(summary="Set up the environment.", commands=[build], recipe=TRAINING_ENV))
+    if "horovod" in missing:
+        fixes.append(situation.recipe_fix(HOROVOD, "Build Horovod for this torch."))
+    if others := [name for name in missing if name not in (*INSTALLABLE, "horovod")]:
+        fixes.append(Fix(summary=f"Install {join_words(others)}.", commands=[situation.pip("install", *others)]))
+    yield Finding(
+        id="packages.missing",
+        severity="error",
+        title=f"{join_words(missing)} {'is' if len(missing) == 1 else 'are'} not installed",
+        cause="This pipeline's stages would fail on their first import.",
+        evidence=[seen(situation.facts.target, f"no package named {name}") for name in missing],
+        fixes=fixes,
+    )
+
+
+def _programs(project: Project, calls: dict[str, StageCall], situation: Situation) -> Iterator[Finding]:
+    path = os.path.dirname(situation.facts.target) + os.pathsep + os.environ.get("PATH", os.defpath)
+    for program, name in {call.command[0]: name for name, call in calls.items() if call.command}.items():
+        if not (os.path.dirname(program) or shutil.which(program, path=path)):
+            how = "Install an MPI, or load its module." if program == "mpirun" else "Install it, or give its path."
+            yield _error("plan.no-program", f"{name} runs {program}, which is not on PATH", path, Fix(summary=how))
+    settings, command = calls.get("pretrain", StageCall({}))
+    if settings.get("kind") != "megatron":
+        return
+    script = settings["script"]
+    if not os.path.isfile(script):
+        fetch = ("--python", situation.facts.target, "--source", os.path.dirname(script))
+        build = situation.command("trainwright", "build", MEGATRON_DEEPSPEED, *fetch)
+        yield _error(
+            "plan.no-megatron",
+            f"There is no {SCRIPT} in {os.path.dirname(script)}",
+            script,
+            Fix(summary="Fetch and build it there.", commands=[build], recipe=MEGATRON_DEEPSPEED),
+            Fix(summary="Or name your checkout in megatron.source."),
+        )
+    elif unknown := unknown_flags(script, command[command.index(script) :]):
+        advice = Fix(summary="Update the checkout, or change the settings that they come from.")
+        yield _error("plan.megatron-flags", f"This Megatron does not know {join_words(unknown)}", script, advice)
+    for file in (one for one in settings["inputs"] if not os.path.isfile(one)):
+        advice = Fix(summary="megatron.data_path is the name of the .bin and .idx files, without the ending.")
+        yield _error("plan.no-data", f"{file} does not exist", file, advice)
+
+
+def _from_the_doctor(project: Project, calls: dict[str, StageCall], situation: Situation) -> Iterator[Finding]:
+    config, runtime = project.config, situation.torch_runtime
+    launches = [call.settings["launch"] for call in calls.values() if "launch" in call.settings]
+    is_megatron = config.uses_megatron and "pretrain" in calls
+    on_gpu = config.launch.device != "cpu" and bool(runtime and runtime.cuda_available)
+    fatal: tuple[str, ...] = _FOR_MEGATRON if is_megatron else ()
+    if any(launch["processes"] > 1 for launch in launches):
+        fatal += _BETWEEN_RANKS if on_gpu else _BETWEEN_RANKS[1:]
+    for finding in diagnose(situation.facts, "megatron-deepspeed" if is_megatron else "torch"):
+        if finding.id == "wandb.not-logged-in" and config.report.wandb and launches:
+            yield replace(finding, severity="error")
+        elif finding.severity != "error":
+            continue
+        elif finding.id.startswith(fatal) or (on_gpu and finding.id == "torch.architecture"):
+            yield finding
+        elif finding.id.startswith(_ABOUT_THE_GPU) and config.launch.device != "cpu":
+            needs_gpu = not on_gpu and (config.launch.device == "gpu" or is_megatron)
+            cause = finding.cause + ("" if on_gpu or needs_gpu else " This run falls back on the CPU.")
+            yield replace(finding, severity="error" if needs_gpu else "warning", cause=cause)

@@ -1,0 +1,47 @@
+"""Arithmetic that the plan and the stages must agree on. It needs no torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(max(1, min(number, at_most)), 0, -1) if number % divisor == 0)
+
+
+def precision_for(capability: tuple[int, ...] | None) -> str:
+    """For a GPU's compute capability, or None for the CPU. Tensor cores came with 7.0, and bf16 with 8.0."""
+    if capability is None or capability < (7,):
+        return "fp32"
+    return "bf16" if capability >= (8,) else "fp16"
+
+
+def engine_for(launch: dict[str, Any]) -> str:
+    if launch["launcher"] == "horovod":
+        return "horovod"
+    return "deepspeed" if launch["zero"] or launch["launcher"] == "deepspeed" else "torch"
+
+
+REDUCE_BUCKET = 50_000_000  # elements. DeepSpeed's own ten times that would cost small GPUs gigabytes.
+
+
+def deepspeed_config(
+    launch: dict[str, Any], precision: str, *, batch: int, micro_batch: int, replicas: int, clip: float, bucket: int
+) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": launch["zero"], "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    if launch["offload"] != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": launch["device"] != "cpu"}
+    if launch["offload"] == "all":
+        zero["offload_param"] = {"device": "cpu", "pin_memory": launch["device"] != "cpu"}
+    if launch["zero"] == 3:
+        zero.update(stage3_prefetch_bucket_size=bucket, stage3_max_live_parameters=2 * bucket)
+        zero.update(stage3_max_reuse_distance=2 * bucket, sub_group_size=2 * bucket)
+    return {
+        "train_batch_size": batch,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": batch // (micro_batch * replicas),
+        "gradient_clipping": clip,
+        "fp16": {"enabled": precision == "fp16", "initial_scale_power": 16},
+        "bf16": {"enabled": precision == "bf16"},
+        "zero_optimization": zero,
+    }

@@ -1,0 +1,145 @@
+"""Measure the model: its perplexity on held-out text, and its accuracy on multiple-choice questions."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any, Iterable
+
+from ...core.errors import UserError
+from .corpus import CorpusFile
+from .job import Job, Ticker, write_json
+from .prepare import prepared_documents
+from .questions import Question, QuestionFile
+from .ranks import train_on_ranks
+from .sources import expand
+
+RESULTS = "eval_results.json"
+RESULTS_VERSION = 1
+_TOKENS_AT_ONCE = 2048
+_LONGEST_WINDOW = 4096
+_QUESTIONS_AT_ONCE = 4
+_LARGEST_EXPONENT = 700
+
+
+def run(job: Job) -> None:
+    settings = job.settings
+    # Read first, so that a fault in them shows before the fine-tuning.
+    questions = _questions(job, "choices_validation") if settings["choices_validation"] else []
+    if settings["choices_train"]:
+        _questions(job, "choices_train")
+        train_on_ranks(job, train)
+    results = {**_perplexity(job), **(_accuracy(job, questions) if questions else {})}
+    write_json(job.folder / RESULTS, {"version": RESULTS_VERSION, **results})
+    print(f"The results are in {job.folder / RESULTS}")
+
+
+def _questions(job: Job, setting: str) -> list[Question]:
+    file = QuestionFile(job.settings[setting], job.settings["encoding"])
+    questions = file.questions()
+    print(f"Read {len(questions):,} questions from {file.path}.")
+    if file.bad_lines:
+        print(f"Skipped {file.bad_lines:,} unusable records. {file.first_problem}.")
+    return questions
+
+
+def train(job: Job) -> None:
+    from .training.choices import Choices
+    from .training.loop import Training
+    from .training.models import load_model
+
+    settings = job.settings
+    questions = QuestionFile(settings["choices_train"], settings["encoding"]).questions()
+    task = Choices(questions, job.model, settings["max_length"])
+
+    def make_model(checkpoint: Path | None) -> Any:
+        return load_model(str(checkpoint or job.model), task.model_class)
+
+    steps = math.ceil(settings["epochs"] * len(task) / settings["batch_size"])
+    Training(job, task, steps, make_model, lambda folder: task.tokenizer.save_pretrained(str(folder))).run()
+
+
+def _perplexity(job: Job) -> dict[str, Any]:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    from .training.choices import model_class
+    from .training.inference import ready_model
+    from .training.models import context_of
+    from .training.task import IGNORED, next_token_loss, padded
+
+    settings, config = job.settings, AutoConfig.from_pretrained(job.model)
+    unknown = {"perplexity": None, "eval_loss": None, "eval_tokens": 0}
+    if model_class(config) is not AutoModelForCausalLM:
+        print("An encoder has no perplexity.")
+        return unknown
+    ids = _token_row(AutoTokenizer.from_pretrained(job.model), _held_out_text(job), settings["max_tokens"] + 1)
+    if len(ids) < 2:
+        print("No text is held out, so there is no perplexity. Raise data.validation, or name evaluate.files.")
+        return unknown
+    model, window = ready_model(job.model, settings["launch"]["device"]), min(_LONGEST_WINDOW, context_of(config))
+    rows = [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
+    size, total, ticker = max(1, _TOKENS_AT_ONCE // window), 0.0, Ticker()
+    for start in range(0, len(rows), size):
+        some = rows[start : start + size]
+        inputs, labels = padded([row[:-1] for row in some], 0), padded([row[1:] for row in some], IGNORED)
+        total += float(next_token_loss(model, inputs.to(model.device), labels.to(model.device)))
+        if ticker.is_due():
+            print(f"Scored {start / len(rows):.0%} of the text")
+    loss = total / (len(ids) - 1)
+    if not loss < _LARGEST_EXPONENT:
+        raise UserError(f"The model's loss on the held-out text is {loss}. Its weights are damaged, or have diverged.")
+    print(f"Perplexity {math.exp(loss):,.2f} on {len(ids) - 1:,} held-out tokens, in windows of {window}.")
+    return {"perplexity": math.exp(loss), "eval_loss": loss, "eval_tokens": len(ids) - 1}
+
+
+def _held_out_text(job: Job) -> Iterable[str]:
+    settings = job.settings
+    if not settings["files"]:
+        return prepared_documents(job.output, "validation") if "prepare" in settings["after"] else ()
+    how = (settings["text_field"], settings["encoding"], settings["document"])
+    return itertools.chain.from_iterable(CorpusFile(path, *how) for path in expand(settings["files"], str(job.output)))
+
+
+def _token_row(tokenizer: Any, documents: Iterable[str], most: int) -> list[int]:
+    """Joined as for pretraining. Where one token both begins and ends a document, it also opens the row."""
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    ids: list[int] = []
+    for text in documents:
+        opening = [bos] if bos is not None and (bos != eos or not ids) else []
+        ids += [*opening, *tokenizer.encode(text, add_special_tokens=False, verbose=False), *[eos][: eos is not None]]
+        if len(ids) >= most:
+            break
+    return ids[:most]
+
+
+def _accuracy(job: Job, questions: list[Question]) -> dict[str, Any]:
+    from .training.choices import Choices
+    from .training.inference import ready_model
+
+    is_tuned = bool(job.settings["choices_train"])
+    source = str(job.folder / "model") if is_tuned else job.model
+    task = Choices(questions, source, job.settings["max_length"])
+    if task.has_head and not is_tuned and not _has_trained_head(source):
+        raise UserError(f"{source} has yet to learn to choose, so it would only guess. Set evaluate.choices_train.")
+    model = ready_model(source, job.settings["launch"]["device"], task.model_class)
+    chosen: list[int] = []
+    for start in range(0, len(task), _QUESTIONS_AT_ONCE):
+        batch = task.batch(list(range(start, min(len(task), start + _QUESTIONS_AT_ONCE))))
+        tensors = {name: tensor.to(model.device) for name, tensor in batch.tensors.items()}
+        chosen += task.scores(model, tensors).argmax(-1).tolist()
+    with (job.folder / "predictions.jsonl").open("w", encoding="utf-8") as file:
+        for question, choice in zip(questions, chosen):
+            row = {"question": question.text, "label": question.label, "prediction": choice}
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+    accuracy = sum(question.label == choice for question, choice in zip(questions, chosen)) / len(questions)
+    chance = 1 / len(questions[0].choices)
+    print(f"Accuracy {accuracy:.1%} on {len(questions):,} questions. Guessing gives {chance:.0%}.")
+    return {"eval_accuracy": accuracy, "eval_samples": len(questions), "chance": chance, "fine_tuned": is_tuned}
+
+
+def _has_trained_head(source: str) -> bool:
+    from transformers import AutoConfig
+
+    return any(name.endswith("ForMultipleChoice") for name in AutoConfig.from_pretrained(source).architectures or ())

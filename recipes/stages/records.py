@@ -1,0 +1,265 @@
+"""Read the records of a data file in any of the formats, however it was saved."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import itertools
+import json
+import os
+import re
+from typing import IO, Any, Callable, Iterator, Mapping, Sequence, Tuple, TypeVar
+
+from ...core.encoding import READ_ERRORS, SAMPLE_BYTES, detect_encoding, is_binary, open_bytes
+from ...core.errors import UserError
+from .sources import HUB_PREFIX, is_dataset
+from .tables import table_rows
+
+LONGEST_LINE = 16 << 20  # characters
+_LINES_TO_TELL_FORMAT = 20
+_RECORDS_TO_CHECK = 1000
+_CHUNK = 1 << 16
+_PARQUET_MARK = b"PAR1"
+_PARQUET_ROWS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1a\0]*")
+_OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "is packed with zstd. Unpack it first",
+    b"PK\x03\x04": "is a zip archive or an Office file. Unpack it, or save it as CSV",
+    b"version https://git-lfs": "is only Git LFS's pointer to the data. Fetch that with `git lfs pull`",
+}
+
+Item = TypeVar("Item")
+_Numbered = Iterator[Tuple[int, Any]]  # each a mapping, a text, or the ValueError of an unreadable record
+
+
+class RecordFile:
+    """Records that cannot be used are noted in `bad_lines` and `first_problem`."""
+
+    def __init__(self, path: str, keys: Sequence[str], encoding: str = "auto", document: str = "line") -> None:
+        self.path = path
+        self.bad_lines = 0
+        self.first_problem = ""
+        self._keys = keys  # a table's header names one of them
+        self._encoding = encoding
+        self._document = document
+        self._unit = "Line"
+        self._file: IO[str] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the file as it lies on disk, packed or not, while `read` is under way."""
+        return os.lseek(self._file.fileno(), 0, os.SEEK_CUR) if self._file and not self._file.closed else 0
+
+    def read(self, convert: Callable[[Any], Item]) -> Iterator[Item]:
+        """`convert` gets a mapping, or plain text, and raises ValueError for what it cannot use."""
+        try:
+            for count, (number, record) in enumerate(self._records(), 1):
+                try:
+                    if isinstance(record, ValueError):
+                        raise record
+                    item = convert(record)
+                except ValueError as problem:
+                    self.bad_lines += 1
+                    self.first_problem = self.first_problem or f"{self._unit} {number}: {problem}"
+                    if self.bad_lines == count >= _RECORDS_TO_CHECK:  # no need to read gigabytes of the same
+                        raise self.refusal() from None
+                    continue
+                yield item
+        except FileNotFoundError:
+            raise UserError(f"The data file {self.path} does not exist.") from None
+        except UnicodeError as error:
+            raise UserError(f"The data file {self.path} is not valid {self._encoding}: {error}.") from None
+        except Exception as error:
+            if not isinstance(error, READ_ERRORS) and type(error).__name__ != "LZMAError":
+                raise
+            reason = getattr(error, "strerror", "") or error
+            raise UserError(f"Cannot read the data file {self.path}: {reason}.") from None
+
+    def check(self, convert: Callable[[Any], object]) -> None:
+        """Refuse a file that yields nothing, reading only its start, with the standard library alone."""
+        if needed_module(self.path) == "pyarrow":
+            with open(self.path, "rb") as file:
+                file.seek(-len(_PARQUET_MARK), os.SEEK_END)
+                if file.read() != _PARQUET_MARK:
+                    raise UserError(f"The Parquet file {self.path} is cut short. Copy or download it again.")
+        elif not needed_module(self.path) and not any(self.read(convert)):
+            raise self.refusal()
+
+    def refusal(self) -> UserError:
+        """Why this file gave no record."""
+        if self.bad_lines:
+            return UserError(f"The data file {self.path} has no usable text. {self.first_problem}.")
+        return UserError(f"The data file {self.path} is empty: it holds no text.")
+
+    def text(self, value: object, name: str) -> str:
+        """A record's value as clean text."""
+        if not isinstance(value, str):
+            raise ValueError(f'its "{name}" is not a string')
+        if _SURROGATE.search(value):
+            raise ValueError(f"it is not valid {self._encoding}")
+        return value.replace("\r\n", "\n").replace("\0", "").strip()
+
+    def _records(self) -> _Numbered:
+        if module := needed_module(self.path):
+            self._unit = "Row"
+            yield from enumerate(_parquet_rows(self.path) if module == "pyarrow" else _dataset_rows(self.path), 1)
+            return
+        if os.path.isdir(self.path):
+            raise UserError(f"{self.path} is a folder. Name the data files in it.")
+        self._encoding = self._choose_encoding()
+        with io.TextIOWrapper(_open_unpacked(self.path), self._encoding, "surrogateescape") as file:
+            self._file = file
+            form = self._form(file.read(_CHUNK))
+            file.seek(0)
+            if form == "json":
+                self._unit = "Record"
+                yield from self._json_values(file)
+            elif form == "table":
+                yield from table_rows(((n, line.replace("\0", "")) for n, line in self._lines(file)), self._keys)
+            elif form == "jsonl":
+                yield from ((n, _json_line(line)) for n, line in self._lines(file) if not line.isspace() and line)
+            else:
+                yield from self._texts(file)
+
+    def _choose_encoding(self) -> str:
+        with _open_unpacked(self.path) as file:
+            sample = file.read(SAMPLE_BYTES)
+        if problem := next((words for mark, words in _OTHER_FORMATS.items() if sample.startswith(mark)), None):
+            raise UserError(f"The data file {self.path} {problem}.")
+        encoding = detect_encoding(sample) if self._encoding == "auto" else self._encoding
+        if is_binary(sample, encoding):
+            raise UserError(f"The data file {self.path} is binary, not text, JSON, CSV or Parquet.")
+        if encoding is None:
+            raise UserError(
+                f"The data file {self.path} is not UTF-8, and its encoding is not clear from its bytes. "
+                "Save it as UTF-8, or name the encoding, such as cp932 or cp1252, with `init --encoding`."
+            )
+        return encoding
+
+    def _form(self, start: str) -> str:
+        name = re.sub(r"\.(gz|xz|bz2)$", "", self.path.lower())
+        if name.endswith((".csv", ".tsv")):
+            return "table"
+        head = [line for line in (one.strip("\ufeff").strip() for one in start.split("\n")) if line]
+        head = head[:_LINES_TO_TELL_FORMAT]
+        if head and (head[0] in ("[", "{") or re.match(r'\[\s*\{\s*("|$)', head[0])):
+            return "json"
+        records = sum(bool(re.match(r'\{\s*"', line)) for line in head)
+        return "jsonl" if name.endswith((".jsonl", ".ndjson", ".json")) or records * 2 > len(head) else "text"
+
+    def _lines(self, file: IO[str]) -> Iterator[tuple[int, str]]:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise UserError(f"Line {number} of {self.path} is over the limit of {LONGEST_LINE:,} characters.")
+            # Joining files leaves byte order marks in the middle, and DOS editors a Ctrl-Z at the end.
+            yield number, line.lstrip("\ufeff").rstrip("\x1a")
+
+    def _texts(self, file: IO[str]) -> _Numbered:
+        if self._document == "line":
+            yield from ((number, line) for number, line in self._lines(file) if line.strip())
+            return
+        held: list[str] = []
+        first = size = 0
+        for number, line in itertools.chain(self._lines(file), [(0, "")]):
+            is_end = not number or (self._document == "paragraph" and not line.strip())
+            if held and (is_end or size + len(line) > LONGEST_LINE):
+                yield first, "".join(held)
+                held, size = [], 0
+            if held or line.strip():
+                first = first if held else number
+                held.append(line.rstrip() + "\n")
+                size += len(line)
+
+    def _json_values(self, file: IO[str]) -> _Numbered:
+        """The values of an array, or values one after another, without holding the whole file."""
+        decoder, text, position, number = json.JSONDecoder(strict=False), "", 0, 1
+        while True:
+            gap = _BETWEEN_VALUES.match(text, position)
+            position = gap.end() if gap else position
+            try:
+                value, position = decoder.raw_decode(text, position)
+            except (ValueError, RecursionError):
+                rest, more = text[position:], file.read(max(_CHUNK, len(text) - position))
+                if not (more or rest):
+                    return
+                if not more or len(rest) > LONGEST_LINE:
+                    raise UserError(
+                        f"Record {number} of {self.path} is not valid JSON, is cut short, or is over the limit of "
+                        f"{LONGEST_LINE:,} characters. The records after it cannot be told apart."
+                    ) from None
+                text, position = rest + more, 0
+                continue
+            yield number, value if isinstance(value, dict) else ValueError("it is not a JSON object")
+            number += 1
+
+
+def field(record: Mapping[str, Any], *names: str) -> Any:
+    """The value under the first of `names` that the record has, whatever its case. None if it has none."""
+    for name in names:
+        if name in record:
+            return record[name]
+    loose = {str(key).strip().lower(): value for key, value in record.items()}
+    return next((loose[name.lower()] for name in names if name.lower() in loose), None)
+
+
+def keys_of(record: Mapping[str, Any]) -> str:
+    return ", ".join(str(key)[:30] for key in list(record)[:8]) or "none"
+
+
+def needed_module(path: str) -> str | None:
+    """What must be installed to read this data, beyond the standard library."""
+    if is_dataset(path):
+        return "datasets"
+    try:
+        with open(path, "rb") as file:
+            return "pyarrow" if file.read(len(_PARQUET_MARK) + 1) == _PARQUET_MARK + b"\x15" else None
+    except OSError:
+        return None
+
+
+def _open_unpacked(path: str) -> Any:
+    with open(path, "rb") as file:
+        start = file.read(10)
+    # Imported late, since a Python that was built without their headers lacks these two.
+    if start.startswith(b"\xfd7zXZ\0"):
+        return importlib.import_module("lzma").open(path)
+    if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
+        return importlib.import_module("bz2").open(path)
+    return open_bytes(path)
+
+
+def _json_line(line: str) -> dict[str, Any] | ValueError:
+    try:
+        record = json.loads(line.strip().rstrip(","), strict=False)
+    except (ValueError, RecursionError):
+        return ValueError("it is not valid JSON")
+    return record if isinstance(record, dict) else ValueError("it is not a JSON object")
+
+
+def _parquet_rows(path: str) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        # Buffered, or it reads a whole row group, which may be gigabytes.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_PARQUET_ROWS):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise UserError(f"Cannot read the Parquet file {path}: {error}") from None
+
+
+def _dataset_rows(name: str) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    try:
+        if name.startswith(HUB_PREFIX):
+            place, _, split = name[len(HUB_PREFIX) :].partition("@")
+            repository, _, subset = place.partition(":")
+            rows = datasets.load_dataset(repository, subset or None, split=split or "train", streaming=True)
+        else:
+            rows = datasets.load_from_disk(name)
+            rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot open the data set {name}: {type(error).__name__}: {error}") from None
+    yield from rows

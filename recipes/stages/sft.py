@@ -1,0 +1,87 @@
+"""Fine-tune on instructions, with the loss on the answers alone."""
+
+from __future__ import annotations
+
+import functools
+import math
+import shutil
+from array import array
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import UserError
+from .chat import encode_conversation, set_template
+from .conversations import ConversationFile
+from .job import Job, Ticker, write_json
+from .ranks import train_on_ranks
+from .sources import expand
+from .vocabulary import copy_tokenizer
+
+_IDS, _STARTS, _REPORT = "examples.bin", "examples.starts", "examples.json"
+_REPORT_VERSION = 1
+
+
+def run(job: Job) -> None:
+    if not all((job.folder / name).exists() for name in (_IDS, _STARTS, _REPORT, "tokenizer")):
+        _encode(job)  # before any rank starts, so that none waits for it
+    train_on_ranks(job, train)
+
+
+def _encode(job: Job) -> None:
+    from transformers import AutoConfig, AutoTokenizer
+
+    from .training.models import context_of
+
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    set_template(tokenizer, job.settings["template"])
+    (job.folder / _REPORT).unlink(missing_ok=True)
+    tokenizer.save_pretrained(str(job.folder / "tokenizer"))
+    if (Path(job.model) / "tokenizer.model").exists():
+        shutil.copyfile(Path(job.model) / "tokenizer.model", job.folder / "tokenizer" / "tokenizer.model")
+    longest = min(job.settings["max_length"], context_of(AutoConfig.from_pretrained(job.model)))
+    counts = dict.fromkeys(("examples", "tokens", "answer_tokens", "cut_short", "too_long", "bad_records"), 0)
+    starts, ticker = array("q", [0]), Ticker()
+    with (job.folder / _IDS).open("wb") as file:
+        for path in expand(job.settings["files"], str(job.output)):
+            for whole in _examples(ConversationFile(path, job.settings["encoding"]), tokenizer, counts):
+                ids = whole[:longest]
+                if not (answer_tokens := sum(token >= 0 for token in ids[1:])):
+                    counts["too_long"] += 1
+                    continue
+                array("i", ids).tofile(file)
+                starts.append(starts[-1] + len(ids))
+                counts["answer_tokens"] += answer_tokens
+                counts["cut_short"] += len(whole) > longest
+                if ticker.is_due():
+                    print(f"Tokenized {len(starts) - 1:,} conversations so far")
+    counts.update(examples=len(starts) - 1, tokens=starts[-1])
+    if not counts["examples"]:
+        raise UserError(f"No answer begins within the {longest} tokens that sft.max_length and the model allow.")
+    print(f"{counts['examples']:,} conversations have {starts[-1]:,} tokens, {counts['answer_tokens']:,} in answers.")
+    if counts["cut_short"] or counts["too_long"]:
+        print(f"At {longest} tokens, {counts['cut_short']:,} are cut short, and {counts['too_long']:,} are left out.")
+    (job.folder / _STARTS).write_bytes(starts.tobytes())
+    write_json(job.folder / _REPORT, {"version": _REPORT_VERSION, **counts})
+
+
+def _examples(file: ConversationFile, tokenizer: Any, counts: dict[str, int]) -> Any:
+    found = 0
+    for ids in file.read(lambda record: encode_conversation(tokenizer, file.messages_of(record))):
+        found += 1
+        yield ids
+    if not found:
+        raise file.refusal()
+    counts["bad_records"] += file.bad_lines
+    if file.bad_lines:
+        print(f"Skipped {file.bad_lines:,} unusable records of {file.path}. {file.first_problem}.")
+
+
+def train(job: Job) -> None:
+    from .training.loop import Training
+    from .training.models import load_model
+    from .training.sequences import Conversations
+
+    task = Conversations(job.folder / _IDS, job.folder / _STARTS)
+    steps = math.ceil(job.settings["epochs"] * len(task) / job.settings["batch_size"])
+    add_tokenizer = functools.partial(copy_tokenizer, job.folder / "tokenizer")
+    Training(job, task, steps, lambda checkpoint: load_model(str(checkpoint or job.model)), add_tokenizer).run()

@@ -1,0 +1,62 @@
+"""Score each choice of a question: with a head on an encoder, or by its likelihood under a language model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+from ..questions import Question
+from .models import context_of
+from .task import IGNORED, Batch, next_token_loss, padded
+
+
+def model_class(config: Any) -> Any:
+    has_head = type(config) in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING
+    return transformers.AutoModelForMultipleChoice if has_head else transformers.AutoModelForCausalLM
+
+
+class Choices:
+    def __init__(self, questions: list[Question], source: str, max_length: int) -> None:
+        config = transformers.AutoConfig.from_pretrained(source)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        self.model_class = model_class(config)
+        self.has_head = self.model_class is transformers.AutoModelForMultipleChoice
+        self._questions, self._longest = questions, min(max_length, context_of(config))
+
+    def __len__(self) -> int:
+        return len(self._questions)
+
+    def batch(self, indices: list[int]) -> Batch:
+        questions = [self._questions[index] for index in indices]
+        pairs = [(question.text, choice) for question in questions for choice in question.choices]
+        tensors, tokens = self._for_head(pairs) if self.has_head else self._for_likelihood(pairs)
+        shaped = {name: tensor.view(len(questions), -1, tensor.shape[-1]) for name, tensor in tensors.items()}
+        return Batch({**shaped, "right": torch.tensor([one.label for one in questions])}, tokens, len(questions))
+
+    def scores(self, model: Any, tensors: dict[str, Any]) -> Any:
+        if self.has_head:
+            return model(**{name: tensor for name, tensor in tensors.items() if name != "right"}).logits.float()
+        inputs, labels = tensors["inputs"], tensors["labels"]
+        losses = next_token_loss(model, inputs.flatten(0, 1), labels, reduction="none").view(labels.shape)
+        return -losses.sum(-1) / (labels != IGNORED).sum(-1)  # for each token, or short choices would always win
+
+    def loss(self, model: Any, tensors: dict[str, Any]) -> Any:
+        return torch.nn.functional.cross_entropy(self.scores(model, tensors), tensors["right"], reduction="sum")
+
+    def _for_head(self, pairs: list[tuple[str, str]]) -> tuple[dict[str, Any], int]:
+        encoded = self.tokenizer(pairs, truncation=True, max_length=self._longest, padding=True, return_tensors="pt")
+        return dict(encoded), int(encoded["attention_mask"].sum())
+
+    def _for_likelihood(self, pairs: list[tuple[str, str]]) -> tuple[dict[str, Any], int]:
+        tokenizer, inputs, labels = self.tokenizer, [], []
+        opening = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        texts = [f"{question} {choice}" for question, choice in pairs]
+        encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        for (question, _), tokens, offsets in zip(pairs, encoded["input_ids"], encoded["offset_mapping"]):
+            ids = [*opening, *tokens][-self._longest :]  # it is the question's start that is cut
+            chosen = min(len(ids) - 1, max(1, sum(end > len(question) for _, end in offsets)))
+            inputs.append(ids[:-1])
+            labels.append([IGNORED] * (len(ids) - 1 - chosen) + ids[-chosen:])
+        return {"inputs": padded(inputs, 0), "labels": padded(labels, IGNORED)}, sum(map(len, inputs))

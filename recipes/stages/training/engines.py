@@ -1,0 +1,208 @@
+"""The ways to turn a loss into a step: torch alone or with DDP, Horovod, and DeepSpeed."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, Callable, ContextManager
+
+import torch
+
+from ....core.errors import UserError
+from ..batches import REDUCE_BUCKET, deepspeed_config
+from ..job import Job, write_json
+from .models import count_parameters, whole
+from .world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Makes the model: a new one for None, or else with the weights of a checkpoint.
+MakeModel = Callable[["Path | None"], Any]
+
+
+class TorchEngine:
+    """Weights stay in 32 bits, and autocast does the arithmetic in fewer."""
+
+    name = "torch"
+
+    def __init__(self, job: Job, world: World, micro_batch: int, make: MakeModel, checkpoint: Path | None) -> None:
+        self._job, self._world = job, world
+        self.model = _for_training(make(checkpoint), job).to(world.device)
+        self.wrapped = self.model
+        self._optimizer = _adamw(self.model, job.settings, world.device.type)
+        self._scaler = _scaler(world)
+        if checkpoint:
+            self._optimizer.load_state_dict(_load(checkpoint / "optimizer.pt"))
+            if self._scaler and (checkpoint / "scaler.pt").exists():
+                self._scaler.load_state_dict(_load(checkpoint / "scaler.pt"))
+        self._distribute(job.settings["batch_size"] // (micro_batch * world.size))
+
+    def _distribute(self, accumulation: int) -> None:
+        if self._world.size > 1:
+            self.name = "torch DDP"
+            self.wrapped = torch.nn.parallel.DistributedDataParallel(
+                self.model,
+                device_ids=[self._world.device] if self._world.device.type == "cuda" else None,
+                gradient_as_bucket_view=True,
+                broadcast_buffers=False,
+                # Some encoders carry a pooler that their multiple-choice head never calls.
+                find_unused_parameters="ForMultipleChoice" in type(self.model).__name__,
+            )
+
+    def arithmetic(self) -> ContextManager[object]:
+        world = self._world
+        if world.precision == "fp32":
+            return contextlib.nullcontext()
+        autocast: ContextManager[object] = torch.autocast(world.device.type, DTYPES[world.precision])
+        return autocast
+
+    def accumulate(self, loss_of: Callable[[Any], Any], weight: float, is_last: bool) -> Any:
+        """Adds the gradient of `weight` times the loss. The ranks' sums are averaged."""
+        with contextlib.nullcontext() if is_last or self.wrapped is self.model else self.wrapped.no_sync():
+            with self.arithmetic():
+                loss = loss_of(self.wrapped)
+            (self._scaler.scale(loss * weight) if self._scaler else loss * weight).backward()
+        return loss.detach()
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+
+    def step(self) -> dict[str, float]:
+        scaler, optimizer = self._scaler, self._optimizer
+        if scaler:
+            scaler.unscale_(optimizer)
+        clip = self._job.settings["gradient_clip"] or float("inf")
+        figures = {"grad_norm": float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip))}
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+            figures["loss_scale"] = scaler.get_scale()
+        else:
+            optimizer.step()
+        self.model.zero_grad(set_to_none=self.wrapped is self.model)  # DDP's gradients are views of its buckets
+        return figures
+
+    def save_state(self, folder: Path) -> None:
+        self.save_model(folder)
+        if self._world.is_first:
+            torch.save(self._optimizer.state_dict(), folder / "optimizer.pt")
+            if self._scaler:
+                torch.save(self._scaler.state_dict(), folder / "scaler.pt")
+
+    def save_model(self, folder: Path) -> None:
+        if self._world.is_first:
+            self.model.save_pretrained(str(folder))
+
+
+class HorovodEngine(TorchEngine):
+    name = "Horovod"
+
+    def _distribute(self, accumulation: int) -> None:
+        import horovod.torch
+
+        horovod.torch.broadcast_parameters(self.model.state_dict(), root_rank=0)
+        self._optimizer = horovod.torch.DistributedOptimizer(
+            self._optimizer, self.model.named_parameters(), backward_passes_per_step=accumulation
+        )
+
+    def step(self) -> dict[str, float]:
+        self._optimizer.synchronize()  # so that it is the averaged gradient that is clipped
+        with self._optimizer.skip_synchronize():
+            return super().step()
+
+
+class DeepSpeedEngine:
+    def __init__(self, job: Job, world: World, micro_batch: int, make: MakeModel, checkpoint: Path | None) -> None:
+        import deepspeed
+
+        settings, self._world = job.settings, world
+        launch = {**settings["launch"], "device": "cpu" if world.device.type == "cpu" else "gpu"}
+        sizes = {"batch": settings["batch_size"], "micro_batch": micro_batch, "replicas": world.size}
+
+        def config_with(bucket: int) -> dict[str, Any]:
+            config = deepspeed_config(launch, world.precision, **sizes, clip=settings["gradient_clip"], bucket=bucket)
+            # torch's AdamW, since DeepSpeed's own would have to be compiled here.
+            return {**config, "zero_force_ds_cpu_optimizer": False, "steps_per_print": 10**9}
+
+        if launch["zero"] == 3:
+            from transformers.integrations import HfDeepSpeedConfig
+
+            # While this lives, transformers splits a model over the ranks as it makes it.
+            self._splitter = HfDeepSpeedConfig(config_with(REDUCE_BUCKET))
+        self.model = _for_training(make(None), job)
+        config = config_with(min(REDUCE_BUCKET, count_parameters(self.model)))
+        if world.is_first:
+            write_json(job.folder / "ds_config.json", config)
+        optimizer = _adamw(self.model, settings, world.device.type if launch["offload"] == "none" else "cpu")
+        self.wrapped = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)[0]
+        stage, replicas = int(self.wrapped.zero_optimization_stage()), self.wrapped.dp_world_size
+        if (stage, replicas) != (launch["zero"], world.size):
+            raise UserError(f"DeepSpeed started ZeRO-{stage} on {replicas} ranks, which the config does not ask for.")
+        self.name = f"DeepSpeed ZeRO-{stage}" + ("" if launch["offload"] == "none" else " with offload")
+        if checkpoint and not self.wrapped.load_checkpoint(str(checkpoint), tag="state")[0]:
+            raise UserError(f"DeepSpeed could not load {checkpoint}.")
+
+    def arithmetic(self) -> ContextManager[object]:
+        return contextlib.nullcontext()
+
+    def accumulate(self, loss_of: Callable[[Any], Any], weight: float, is_last: bool) -> Any:
+        loss = loss_of(self.wrapped)
+        self.wrapped.backward(loss * weight * self.wrapped.gradient_accumulation_steps())  # which it divides by
+        if not is_last:
+            self.wrapped.step()  # only counts
+        return loss.detach()
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.wrapped.optimizer.param_groups:
+            group["lr"] = rate
+
+    def step(self) -> dict[str, float]:
+        self.wrapped.step()
+        figures = {"grad_norm": self.wrapped.get_global_grad_norm()}
+        if self._world.precision == "fp16":
+            figures["loss_scale"] = getattr(self.wrapped.optimizer, "cur_scale", None)
+        return {name: float(value) for name, value in figures.items() if value is not None}
+
+    def save_state(self, folder: Path) -> None:
+        self.wrapped.save_checkpoint(str(folder), tag="state")
+
+    def save_model(self, folder: Path) -> None:
+        buffers = dict(self.model.named_buffers())
+        weights = {name: buffers[name].cpu() for name in self.model.state_dict() if name in buffers}
+        for name, parameter in self.model.named_parameters():
+            with whole(parameter):
+                if self._world.is_first:
+                    weights[name] = parameter.detach().to("cpu", copy=True)
+        if self._world.is_first:
+            self.model.save_pretrained(str(folder), state_dict=weights)
+
+
+ENGINES: dict[str, Any] = {"torch": TorchEngine, "horovod": HorovodEngine, "deepspeed": DeepSpeedEngine}
+
+
+def _for_training(model: Any, job: Job) -> Any:
+    if job.settings["launch"]["recompute"]:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    return model.train()
+
+
+def _adamw(model: Any, settings: dict[str, Any], device: str) -> Any:
+    groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (settings["weight_decay"], 0.0)]
+    for parameter in model.parameters():
+        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1  # biases and norms do not decay
+        groups[0 if is_matrix else 1]["params"].append(parameter)
+    # The other kinds need room for a copy of every weight.
+    can_fuse = torch.__version__ >= "2.4" or (device == "cuda" and groups[0]["params"][0].is_cuda)
+    fused = {"fused": True} if can_fuse else {}
+    return torch.optim.AdamW(groups, settings["learning_rate"], (0.9, settings["beta2"]), **fused)
+
+
+def _scaler(world: World) -> Any:
+    """Small gradients would vanish in fp16."""
+    if world.precision != "fp16":
+        return None
+    return torch.amp.GradScaler(world.device.type) if hasattr(torch.amp, "GradScaler") else torch.cuda.amp.GradScaler()
+
+
+def _load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,165 @@
+"""The training loop. What a step learns depends on its number alone, never on the ranks or on a restart."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from ....core.errors import UserError
+from ..batches import largest_divisor
+from ..checkpoints import RESULTS, layout_mismatch, layout_of, step_of, whole_checkpoints
+from ..job import Job, write_json
+from ..ranks import on_stop, stop_flag, training_flag
+from .engines import ENGINES, MakeModel
+from .models import count_parameters
+from .reporting import Reporter
+from .saving import Saver, memory_high_mark
+from .task import Batch, Task, example_at, seed_from
+from .world import World
+
+RESULTS_VERSION = 1
+_HELD_OUT_BATCHES = 2  # whole batches, so that an evaluation costs less than a step
+
+
+def learning_rate_at(step: int, steps: int, settings: dict[str, Any]) -> float:
+    """A straight warm-up, then a cosine down to the final rate. Steps count from 1."""
+    peak, final, warmup = settings["learning_rate"], settings["final_learning_rate"], int(steps * settings["warmup"])
+    if step <= warmup:
+        return float(peak * step / warmup)
+    return float(final + (peak - final) * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2)
+
+
+class Training:
+    def __init__(
+        self, job: Job, task: Task, steps: int, make_model: MakeModel, add_tokenizer: Callable[[Path], None]
+    ) -> None:
+        self._job, self._task, self._steps = job, task, steps
+        settings, launch = job.settings, job.settings["launch"]
+        self._world = world = World(launch)
+        self._share = settings["batch_size"] // world.size
+        self._micro_batch = largest_divisor(self._share, settings["micro_batch_size"] or self._share)
+        layout = layout_of(world.engine, launch["zero"], world.size, world.precision)
+        checkpoint = next(reversed(whole_checkpoints(job.folder)), None)
+        if checkpoint and (mismatch := layout_mismatch(checkpoint, layout)):
+            raise UserError(mismatch)
+        self._step = step_of(checkpoint) if checkpoint else 0
+        self._memory_before = memory_high_mark(world.device)
+        torch.manual_seed(settings["seed"])
+        self._engine = ENGINES[world.engine](job, world, self._micro_batch, make_model, checkpoint)
+        self._saver = Saver(job, world, self._engine, layout, add_tokenizer)
+        self._parameters = count_parameters(self._engine.model)
+        self._is_signalled = False
+        world.say(
+            f"Training {self._parameters:,} parameters on {world.device_name}: world size {world.size}, "
+            f"{self._engine.name}, {world.precision}. A step is {world.size} x {self._share // self._micro_batch} "
+            f"micro-batches of {self._micro_batch}."
+        )
+        if checkpoint:
+            world.say(f"Going on from {checkpoint.name}")
+
+    def run(self, held_out: Task | None = None, context: int = 0) -> None:
+        """`context` is the length of every example, where they have one length."""
+        job, world = self._job, self._world
+        config = self._engine.model.config
+        attention = 12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * context
+        reporter = (
+            Reporter(job, self._steps, (6 * self._parameters + attention) / world.size) if world.is_first else None
+        )
+        with on_stop(lambda: setattr(self, "_is_signalled", True)):
+            training_flag(job).touch()
+            self._loop(reporter, held_out, context)
+            if self._step == self._steps:
+                self._saver.model()
+        if reporter:
+            reporter.close()
+        world.leave()
+
+    def _loop(self, reporter: Reporter | None, held_out: Task | None, context: int) -> None:
+        settings, must_stop = self._job.settings, False
+        while self._step < self._steps and not must_stop:
+            self._step += 1
+            step, started = self._step, time.monotonic()
+            figures, tokens, must_stop = self._learn(step)
+            is_last, has_diverged = must_stop or step == self._steps, not math.isfinite(figures["loss"])
+            if reporter:
+                figures.update({"tokens": step * tokens} if context else {})
+                reporter.step(step, tokens, time.monotonic() - started, figures, is_last=is_last or has_diverged)
+            if has_diverged:
+                hint = ", or train in bf16 or fp32" if self._world.precision == "fp16" else ""
+                raise UserError(f"The loss became {figures['loss']} at step {step}. Lower learning_rate{hint}.")
+            if held_out and (step == self._steps or _is_multiple(step, settings["evaluate_every"])):
+                figures["eval_loss"] = self._held_out_loss(held_out)
+                if reporter:
+                    reporter.evaluation(step, figures["eval_loss"])
+            if is_last or _is_multiple(step, settings["checkpoint_every"]):
+                peak = memory_high_mark(self._world.device)
+                self._saver.checkpoint(step)
+                if reporter:
+                    self._write_results(figures, reporter.tokens_per_second, peak)
+
+    def _learn(self, step: int) -> tuple[dict[str, float], int, bool]:
+        """Returns the step's figures, its tokens, and whether any rank has been told to stop."""
+        settings, world, engine, task = self._job.settings, self._world, self._engine, self._task
+        first = (step - 1) * settings["batch_size"] + world.rank * self._share
+        batches = self._batches(task, [example_at(first + n, len(task), settings["seed"]) for n in range(self._share)])
+        terms, tokens = world.sum([sum(one.terms for one in batches), sum(one.tokens for one in batches)])
+        torch.manual_seed(seed_from(settings["seed"], step, world.rank))  # for dropout
+        rate = learning_rate_at(step, self._steps, settings)
+        engine.set_learning_rate(rate)
+        loss = sum(
+            engine.accumulate(self._loss_of(task, batch), world.size / terms, batch is batches[-1]) for batch in batches
+        )
+        figures = engine.step()
+        total, stops = world.sum([float(loss), self._is_signalled or stop_flag(self._job).exists()])
+        return {"loss": total / terms, "learning_rate": rate, **figures}, int(tokens), bool(stops)
+
+    def _held_out_loss(self, task: Task) -> float:
+        world, engine = self._world, self._engine
+        count = min(len(task), _HELD_OUT_BATCHES * self._job.settings["batch_size"])
+        # Every rank must make as many passes as the others, so the few left over are repeated.
+        indices = [(world.rank + n * world.size) % count for n in range(math.ceil(count / world.size))]
+        batches = self._batches(task, indices)
+        engine.wrapped.eval()
+        with torch.no_grad(), engine.arithmetic():
+            loss = sum(float(self._loss_of(task, batch)(engine.wrapped)) for batch in batches)
+        engine.wrapped.train()
+        total, terms = world.sum([loss, sum(batch.terms for batch in batches)])
+        return total / terms
+
+    def _batches(self, task: Task, indices: list[int]) -> list[Batch]:
+        size = self._micro_batch
+        return [task.batch(indices[start : start + size]) for start in range(0, len(indices), size)]
+
+    def _loss_of(self, task: Task, batch: Batch) -> Callable[[Any], Any]:
+        tensors = {name: tensor.to(self._world.device) for name, tensor in batch.tensors.items()}
+        return functools.partial(task.loss, tensors=tensors)
+
+    def _write_results(self, figures: dict[str, float], tokens_per_second: float | None, peak: int | None) -> None:
+        world = self._world
+        results = {
+            "version": RESULTS_VERSION,
+            "step": self._step,
+            "total_steps": self._steps,
+            "loss": figures["loss"],
+            "eval_loss": figures.get("eval_loss"),
+            "parameters": self._parameters,
+            "launch": self._job.settings["launch"],
+            "world_size": world.size,
+            "engine": self._engine.name,
+            "precision": world.precision,
+            "device": world.device_name,
+            "micro_batch_size": self._micro_batch,
+            "context": self._job.settings.get("context"),
+            "tokens_per_second": tokens_per_second,
+            "peak_memory_bytes": None if peak is None else peak - (self._memory_before or 0),
+        }
+        write_json(self._job.folder / RESULTS, results)
+
+
+def _is_multiple(step: int, interval: int) -> bool:
+    return bool(interval) and step % interval == 0

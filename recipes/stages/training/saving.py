@@ -1,0 +1,78 @@
+"""Write checkpoints, the model and the results from all ranks, so that none is ever half there."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import torch
+
+from ....core.errors import UserError
+from ..checkpoints import PARTIAL, flush, prune, seal
+from ..job import Job
+from .world import World
+
+_FULL_BYTES = 16 << 20
+
+
+class Saver:
+    def __init__(self, job: Job, world: World, engine: Any, layout: str, add_tokenizer: Callable[[Path], None]) -> None:
+        self._job, self._world, self._engine, self._layout = job, world, engine, layout
+        self._add_tokenizer = add_tokenizer
+        self._partial = job.folder / PARTIAL
+
+    def checkpoint(self, step: int) -> None:
+        checkpoint = self._job.folder / f"checkpoint-{step}"
+        with self._writing(checkpoint.name):
+            self._engine.save_state(self._partial)
+            self._world.wait()
+            if self._world.is_first:
+                self._add_tokenizer(self._partial)
+                seal(self._partial, checkpoint, self._layout)
+                prune(self._job.folder, self._job.settings["keep_checkpoints"])
+        self._world.say(f"Saved {checkpoint.name}")
+
+    def model(self) -> None:
+        with self._writing("the model"):
+            self._engine.save_model(self._partial)
+            if self._world.is_first:
+                self._add_tokenizer(self._partial)
+                flush(self._partial)
+                self._partial.rename(self._job.folder / "model")
+        self._world.say(f"The model is in {self._job.folder / 'model'}")
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            if self._world.is_first:
+                shutil.rmtree(self._partial, ignore_errors=True)
+                self._partial.mkdir()
+            self._world.wait()
+            yield
+            self._world.wait()
+        except Exception as error:
+            # On a full disk torch says "unexpected pos", and never "space".
+            is_quota = "quota exceeded" in str(error)
+            if not (
+                is_quota or "No space left" in str(error) or shutil.disk_usage(self._job.folder).free < _FULL_BYTES
+            ):
+                raise
+            shutil.rmtree(self._partial, ignore_errors=True)
+            raise UserError(
+                f"{'Disk quota exceeded' if is_quota else 'No space left on device'}, while saving {what}. "
+                f"Make room in {self._job.folder}, and resume: the earlier checkpoints are whole."
+            ) from None
+
+
+def memory_high_mark(device: Any) -> int | None:
+    """The most that torch has held on a GPU, or that this process has held in RAM."""
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated(device))
+    if sys.platform != "linux":
+        return None
+    # Not getrusage, whose figure starts at that of the launcher.
+    status = dict(line.partition(":")[::2] for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024 if "VmHWM" in status else None

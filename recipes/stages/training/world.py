@@ -1,0 +1,120 @@
+"""Find this process's place among the ranks, and prove that they are the ones asked for."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed
+
+from ....core.errors import UserError
+from ..batches import engine_for, precision_for
+
+# Rank, size and local rank.
+_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+)
+_PATIENCE = datetime.timedelta(hours=1)  # the others wait while rank 0 writes a checkpoint
+
+
+def choose_device(wish: str, local_rank: int = 0) -> Any:
+    if wish == "gpu" and not torch.cuda.is_available():
+        raise UserError("The config asks for a GPU, and torch sees none. `trainwright doctor` tells why.")
+    if wish == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise UserError(f"There are more processes than the {torch.cuda.device_count()} GPUs that torch sees.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def best_precision(device: Any) -> str:
+    return precision_for(torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+
+
+class World:
+    def __init__(self, launch: dict[str, Any]) -> None:
+        self.engine = engine_for(launch)
+        self._horovod: Any = None
+        self.rank, self.size, local_rank = self._place(launch["launcher"])
+        self._require(launch, self.size)  # before waiting for ranks that will never come
+        self.device = choose_device(launch["device"], local_rank)
+        self.precision: str = best_precision(self.device) if launch["precision"] == "auto" else launch["precision"]
+        os.environ.update(zip(_TORCH_VARIABLES, map(str, (self.rank, self.size, local_rank))))
+        self._join("nccl" if self.device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo")
+        self._require(launch, round(self.sum([1.0])[0]))
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device_name(self) -> str:
+        return str(torch.cuda.get_device_name(self.device)) if self.device.type == "cuda" else "CPU"
+
+    def say(self, message: str) -> None:
+        if self.is_first:
+            print(message)
+
+    def sum(self, numbers: list[float]) -> list[float]:
+        """Over all ranks, which makes it a barrier too."""
+        if self.size == 1:
+            return numbers
+        tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        if self._horovod:
+            tensor = self._horovod.allreduce(tensor, op=self._horovod.Sum)
+        else:
+            torch.distributed.all_reduce(tensor)
+        return list(tensor.tolist())
+
+    def wait(self) -> None:
+        self.sum([0.0])
+
+    def leave(self) -> None:
+        self.wait()
+        if not self._horovod and (self.size > 1 or self.engine == "deepspeed"):
+            torch.distributed.destroy_process_group()
+
+    def _place(self, launcher: str) -> tuple[int, ...]:
+        if launcher == "horovod":
+            import horovod.torch
+
+            self._horovod = horovod.torch
+            self._horovod.init()
+            return self._horovod.rank(), self._horovod.size(), self._horovod.local_rank()
+        # Only the chosen launcher's variables count: a shell may hold stale ones of another.
+        choices = {"single": (), "mpirun": _MPI_VARIABLES}.get(launcher, (_TORCH_VARIABLES,))
+        names = next((names for names in choices if names[1] in os.environ), None)
+        return tuple(int(os.environ.get(name, os.environ[names[0]])) for name in names) if names else (0, 1, 0)
+
+    def _join(self, backend: str) -> None:
+        if self.engine != "deepspeed":
+            # transformers imports it to save any model, so a broken one would end the run at its first checkpoint.
+            sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+        if self.engine == "deepspeed":
+            if self.device.type == "cpu":
+                os.environ["DS_ACCELERATOR"] = "cpu"
+            import deepspeed
+
+            # DeepSpeed's own calls would print this many times a step.
+            warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+            # On a CPU it would first compile this for minutes, only to speed up what gloo does anyway.
+            getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+            deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=_PATIENCE)
+        elif self.size > 1 and not self._horovod:
+            torch.distributed.init_process_group(backend, timeout=_PATIENCE)
+
+    @staticmethod
+    def _require(launch: dict[str, Any], size: int) -> None:
+        if size != launch["processes"]:
+            raise UserError(
+                f"The config asks for {launch['processes']} processes, but {launch['launcher']} made "
+                f"a world of {size}. Each would have trained a model of its own."
+            )

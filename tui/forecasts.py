@@ -1,0 +1,113 @@
+"""Word a plan's figures, for the command line and the wizard."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from ..core.text import format_bytes, format_count
+from ..recipes.forecast.figures import Figures
+from ..recipes.forecast.verdicts import TOKENS_A_PARAMETER
+from .render import plain
+
+_UNITS = (("years", 365.25 * 86400, 2), ("days", 86400, 3), ("h", 3600, 1), ("min", 60, 1))
+
+
+def forecast_fields(figures: Figures) -> dict[str, Any]:
+    corpus, heaviest, shape, capacity = figures.corpus, figures.heaviest, figures.shape, figures.machine.capacity
+    need = figures.machine.need(heaviest.memory, heaviest.setup.processes) if heaviest and heaviest.memory else None
+    guessed = {"parameters": shape and not shape.is_exact, "corpus_tokens": corpus and not corpus.is_exact}
+    return {
+        "parameters": figures.parameters,
+        "tokens": figures.tokens,
+        "steps": figures.steps,
+        "seconds": figures.seconds,
+        "memory_bytes_per_gpu": figures.memory_bytes,
+        "disk_bytes": figures.disk_bytes,
+        "fits": need <= capacity if need and capacity else None,
+        "gpus": figures.machine.gpus,
+        "setup": heaviest.setup if heaviest else None,
+        "corpus_tokens": corpus.tokens if corpus else None,
+        "passes": figures.passes,
+        "tokens_per_parameter": figures.tokens_per_parameter,
+        "tokens_per_second": figures.tokens_per_second,
+        "stages": [{"name": name, "done": name in figures.finished} for name in figures.stages],
+        "estimated": [
+            "seconds",
+            "memory_bytes_per_gpu",
+            "disk_bytes",
+            *(name for name, is_so in guessed.items() if is_so),
+        ],
+    }
+
+
+def forecast_table(figures: Figures, *, label_width: int = 12, speed_hint: str = "") -> Table:
+    table = Table.grid()
+    table.add_column(width=label_width, style="dim")
+    table.add_column()
+    stages = ", ".join(f"{name} (done)" if name in figures.finished else name for name in figures.stages)
+    rows = [
+        ("Stages", stages, ""),
+        ("Parameters", *_parameters(figures)),
+        *(_budget(figures, speed_hint) if figures.tokens else ()),
+        *_memory(figures),
+        ("Disk", *_disk(figures)),
+    ]
+    for label, figure, remark in rows:
+        table.add_row(label, Text.assemble(plain(figure), plain(f"  {remark}" if remark else "", "dim")))
+    return table
+
+
+def _parameters(figures: Figures) -> tuple[str, str]:
+    if not figures.shape:
+        return "unknown", "until the model is on this machine"
+    return f"{figures.parameters:,}", "" if figures.shape.is_exact else "estimate"
+
+
+def _budget(figures: Figures, speed_hint: str) -> list[tuple[str, str, str]]:
+    corpus, speed, ratio = figures.corpus, figures.tokens_per_second, figures.tokens_per_parameter
+    against = f"{_few_digits(ratio)} a parameter; {TOKENS_A_PARAMETER} is usual" if ratio else ""
+    rows = [("Tokens", f"{format_count(figures.tokens or 0)} in {figures.steps:,} steps", against)]
+    if corpus and figures.passes:
+        read = f"{format_count(corpus.tokens)} tokens, read {_few_digits(figures.passes)} times"
+        rows.append(("Corpus", read, "" if corpus.is_exact else "rough estimate"))
+    if speed and figures.seconds:
+        source = "measured" if figures.is_speed_measured else "stated"
+        pace = f"estimate, at the {source} {speed:,.0f} tokens/s: {_span(1e9 / speed)} per 1B"
+        return [*rows, ("Time", _span(figures.seconds), pace)]
+    return [*rows, ("Time", "unknown", speed_hint)]
+
+
+def _memory(figures: Figures) -> list[tuple[str, str, str]]:
+    machine, demand = figures.machine, figures.heaviest
+    if not demand:
+        return []
+    setup = demand.setup
+    place = f"{setup.processes} x {machine.gpu_name if machine.gpus else 'CPU'}"
+    how = [place, setup.precision, f"micro-batch {setup.micro_batch}"]
+    how += [f"ZeRO-{setup.zero}"] * bool(setup.zero) + ["offload"] * (setup.offload != "none")
+    rows = [("Runs on", ", ".join(how + ["recompute"] * setup.recompute), "")]
+    if not (demand.memory and figures.memory_bytes):
+        return rows
+    need = format_bytes(machine.need(demand.memory, setup.processes))
+    of = f" of {format_bytes(machine.capacity)}" if machine.capacity else ""
+    moved = format_bytes(demand.memory.offloaded * setup.processes)
+    remark = "estimate" + f", with {moved} of RAM" * bool(machine.gpus and demand.memory.offloaded)
+    return [*rows, ("Memory", f"{need}{of} {'on each GPU' if machine.gpus else 'of RAM'}", remark)]
+
+
+def _disk(figures: Figures) -> tuple[str, str]:
+    if figures.disk_bytes is None:
+        return "unknown", ""
+    free = "" if figures.free_disk_bytes is None else f" of {format_bytes(figures.free_disk_bytes)} free"
+    lacks_corpus = figures.tokens and not figures.corpus
+    return f"{format_bytes(figures.disk_bytes)}{free}", "estimate" + ", without the corpus" * bool(lacks_corpus)
+
+
+def _few_digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
+
+
+def _span(seconds: float) -> str:
+    fitting = (f"{seconds / size:,.1f} {name}" for name, size, least in _UNITS if seconds >= size * least)
+    return next(fitting, f"{seconds:.0f} s")
