@@ -18,6 +18,7 @@ from .observe.limits import oom_kills
 from .plans import Step
 from .processes import end_group, environment_for, own_command, own_group, signal_name, start_time
 from .pythons import find_python
+from .recording import record_samples
 from .runs import Run, Stage, StageState
 from .stopping import RUN_VARIABLE, Ending, sweep
 from .storage import write_whole
@@ -48,6 +49,7 @@ class _Supervisor:
         signal.signal(signal.SIGINT, self._on_signal)
         with contextlib.suppress(OSError):
             self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        stop_recording = record_samples(self._run)
         status = self._status
         status.state = "running"
         for step, stage in zip(self._plan.steps, status.stages, strict=True):
@@ -67,6 +69,7 @@ class _Supervisor:
         if status.state == "running":
             status.state = "succeeded"
         status.ended = time.time()
+        stop_recording()
         self._free_reserve()
         self._save()
 

@@ -26,7 +26,7 @@ def assert_works(program, venv):
     assert "not installed" in sh(program, "doctor", "--python", venv.python).stdout
     shutil.rmtree("project", ignore_errors=True)
     assert sh(program, "init", "project").returncode == 0
-    assert "sentencepiece is not installed" in sh(program, "run", "project", "--python", venv.python).stdout
+    assert "prepare    succeeded" in sh(program, "run", "project", "--python", venv.python, "--force").stdout
 
 
 @pytest.mark.slow

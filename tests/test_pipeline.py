@@ -1,92 +1,169 @@
-"""The tiny pipeline, really trained."""
+"""Whole pipelines: the chain of stages, what is skipped, and the user's own commands."""
 
 import json
+import os
+import shutil
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
-from support import Venv, cli_json, rig, shared, wait_until
-from trainwright.core.runs import find_run
+from support import Venv, cli, cli_json, long, rig, shared
+from training import inside, log_of, losses, run, settings, states
 
-SHORT = "[pretrain]\nsteps = 60\ncheckpoint_every = 20\n"
-
-
-def states(answer):
-    return [stage["state"] for stage in answer["stages"]]
-
-
-def losses(answer):
-    lines = (Path(answer["folder"]) / "logs/pretrain.metrics.jsonl").read_text().splitlines()
-    return [json.loads(line)["loss"] for line in lines]
-
-
-@pytest.mark.slow
-def test_japanese_data_trains_a_model_that_transformers_loads(train_python, tmp_path):
-    cli_json("init", "私の model", "--data", shared("data/jglue/jsquad-paragraphs.jsonl"), code=0)
-    answer = cli_json("run", "私の model", "--python", train_python, code=0)
-    output = tmp_path / "私の model/output"
-    assert states(answer) == ["succeeded"] * 5
-    assert losses(answer)[-1] < losses(answer)[0] - 1.5
-    assert len(list(output.glob("pretrain/checkpoint-*/complete"))) == 4
-    assert (output / "generate/samples.txt").read_text().startswith("梅雨")
-    progress = cli_json("watch", answer["run"], code=0)["progress"]
-    assert (progress["step"], progress["total_steps"], progress["eta_seconds"]) == (300, 300, 0)
-    check = """
-import sys, sentencepiece, transformers
+CHECK_THE_MODELS = """
+import math, sentencepiece, torch, transformers
+from trainwright.recipes.stages.prepare import prepared_documents
+from pathlib import Path
+output = Path(sys.argv[1])
 text = "梅雨は 雨季の一種である。\\n  Two  spaces and 𠮷"
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
-ids = sentencepiece.SentencePieceProcessor(model_file=sys.argv[1] + "/tokenizer.model").encode(text)
+tokenizer = transformers.AutoTokenizer.from_pretrained(output / "sft/model")
+ids = sentencepiece.SentencePieceProcessor(model_file=str(output / "sft/model/tokenizer.model")).encode(text)
 assert tokenizer.encode(text) == ids and tokenizer.decode(ids) == text
-assert transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).config.vocab_size == len(tokenizer)
+model = transformers.AutoModelForCausalLM.from_pretrained(output / "sft/model")
+row = [one for text in prepared_documents(output, "validation") for one in (1, *tokenizer.encode(text), 2)][:65]
+with torch.no_grad():
+    loss = model(torch.tensor([row]), labels=torch.tensor([row])).loss
+print(json.dumps([model.num_parameters(), math.exp(loss)]))
 """
-    subprocess.run([train_python, "-c", check, output / "pretrain/model"], check=True)
 
 
 @pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_loss_of_one_left_alone(train_python, tmp_path):
-    for name in ("alone", "stopped"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "trainwright.toml").write_text(SHORT)
-    alone = cli_json("run", "alone", "--python", train_python, code=0)
-    run = find_run(cli_json("run", "stopped", "--python", train_python, "--detach", code=0)["run"])
-    wait_until(lambda: run.metrics("pretrain").exists(), 180)
-    assert states(cli_json("stop", run.id))[3:] == ["stopped", "cancelled"]
-    (tmp_path / "stopped/output/pretrain/checkpoint-59").mkdir()  # as a crash in mid-write leaves it
+def test_the_whole_chain_on_japanese_data(train_python, tmp_path):
+    project, output = tmp_path / "私の model", tmp_path / "私の model/output"
+    questions = shared("data/jglue/jcommonsenseqa-valid-v1.3.json").read_text().splitlines()[:32]
+    (tmp_path / "questions.json").write_text("\n".join(questions))
+    answers = {"日本の首都は？": "東京です。", "梅雨とは何ですか？": "雨季の一種です。"}
+    dolly = [{"instruction": question, "context": "", "response": answer} for question, answer in answers.items()]
+    (tmp_path / "dolly.json").write_text(json.dumps(dolly * 4))
+    changes = settings(
+        *(
+            "pretrain.steps=80",
+            "pretrain.checkpoint_every=20",
+            "pretrain.keep_checkpoints=2",
+            "data.normalize=japanese",
+        ),
+        *("sft.files=dolly.json", "sft.template=japanese", "sft.epochs=40", "sft.learning_rate=0.003"),
+        *("evaluate.choices_train=questions.json", "evaluate.choices_validation=questions.json", "evaluate.epochs=10"),
+        *("evaluate.batch_size=8", "evaluate.max_tokens=64", "generate.temperature=0"),
+    )
+    cli_json("init", project, "--data", shared("data/jglue/jsquad-paragraphs.jsonl"), *changes, code=0)
+    planned = cli_json("plan", project, code=0)
 
-    resumed = cli_json("resume", run.id, code=0)
+    answer = cli_json("run", project, "--python", train_python, code=0)
 
-    assert states(resumed) == ["skipped"] * 3 + ["succeeded"] * 2
-    assert losses(resumed) == pytest.approx(losses(alone), abs=1e-3)
-    assert states(cli_json("run", "stopped", "--python", train_python)) == ["skipped"] * 5
+    assert list(states(answer).values()) == ["succeeded"] * 7
+    assert losses(answer)[80] < losses(answer)[1] - 1.5
+    assert sorted(one.name for one in output.glob("pretrain/checkpoint-*")) == ["checkpoint-60", "checkpoint-80"]
+    samples = map(json.loads, (output / "generate/samples.jsonl").read_text().splitlines())
+    assert {one["prompt"]: one["answer"] for one in samples} == answers
+    results = json.loads((output / "evaluate/eval_results.json").read_text())
+    assert results["eval_accuracy"] > 0.8  # on what it was taught
+    parameters, perplexity = inside(train_python, CHECK_THE_MODELS, output)
+    assert (planned["parameters"], results["perplexity"]) == (parameters, pytest.approx(perplexity, rel=1e-3))
+    written = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
+    assert 0.8 * written < planned["disk_bytes"] < 1.6 * written  # which counts the checkpoint being written
+    after = cli_json("plan", project, code=0)
+    assert after["corpus_tokens"] == (output / "tokenize/train.bin").stat().st_size // 2
+    assert after["seconds"] > 0
+    project.rename("moved")
+    assert set(states(cli_json("run", "moved", "--python", train_python)).values()) == {"skipped"}
+
+
+@pytest.mark.slow
+@long
+def test_published_models_are_tuned_and_scored(train_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(rig("train").with_name("hub")))
+    (tmp_path / "q.json").write_text(
+        "".join(
+            json.dumps({"question": "Which is an animal?", "choices": choices, "label": choices.index(animal)}) + "\n"
+            for animal in ("dog", "cat", "horse", "cow")
+            for choices in ([animal, "table"], ["spoon", animal])
+        )
+    )
+    source = "model.source=distilbert/distilbert-base-uncased"
+    cli_json("init", ".", "--preset", "jcommonsenseqa", "--data", "q.json", shutil.copy("q.json", "v.json"), code=0)
+    run(train_python, source, "evaluate.batch_size=4", "evaluate.epochs=8", "launch.processes=2", code=0)
+    assert json.loads((tmp_path / "output/evaluate/eval_results.json").read_text())["eval_accuracy"] == 1
+    (tmp_path / "trainwright.toml").write_text("[model]\nsource = 'distilbert/distilgpt2'\n[pretrain]\nsteps = 2")
+    answer = run(train_python, "pretrain.learning_rate=1e-5", "evaluate.max_tokens=500", code=0)
+    assert losses(answer)[1] < 6  # from scratch it would be ln(50,257)
+    assert cli_json("plan")["parameters"] == 81_912_576
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "stage", "words"),
-    [("[tokenizer]\nvocab_size = 100", 1, "cannot hold"), ("[data]\nmax_characters = 30", 3, "gives only")],
+    ("change", "stage", "words"),
+    [("tokenizer.vocab_size=100", "tokenizer", "cannot hold"), ("data.max_characters=30", "pretrain", "gives only")],
 )
-def test_a_stage_that_cannot_work_says_why(train_python, tmp_path, config, stage, words):
-    (tmp_path / "trainwright.toml").write_text(config)
-    answer = cli_json("run", "--python", train_python, code=1)
-    assert states(answer)[stage:] == ["failed"] + ["cancelled"] * (4 - stage)
+def test_a_stage_that_cannot_work_says_why(train_python, change, stage, words):
+    cli_json("init", ".")
+    answer = run(train_python, change, code=1)
+    assert (states(answer)[stage], states(answer)["generate"]) == ("failed", "cancelled")
     assert words in answer["findings"][0]["title"]
 
 
-def test_changed_inputs_set_the_old_output_aside(venv, tmp_path):
-    (tmp_path / "data.txt").write_text("first\n")
-    cli_json("init", ".", "--data", "data.txt")
-    answer = cli_json("run", "--python", venv.python, code=1)
-    assert states(answer)[:3] == ["succeeded", "failed", "cancelled"]
-    assert "training-env" in [fix["recipe"] for fix in answer["findings"][0]["fixes"]]
-    (tmp_path / "data.txt").write_text("second\n")
-    cli_json("run", "--python", venv.python, code=1)
-    assert "second" in (tmp_path / "output/prepare/documents.jsonl").read_text()
-    assert "first" in next(tmp_path.glob("output/previous/prepare-*/documents.jsonl")).read_text()
+COUNT = """
+import os, sys
+lines = len(open(sys.argv[1] + "/prepare/documents.jsonl").readlines())
+open(os.environ["TRAINWRIGHT_FOLDER"] + "/count", "w").write(f"{lines} {sys.argv[2]}")
+"""
+OWN_STAGE = """
+stages = ["prepare", "count"]
+data.files = ["data.txt"]
+commands.count.run = ["python", "count.py", "{output}", "$(x); {y}"]
+"""
+
+
+@pytest.mark.slow
+def test_only_what_a_change_reaches_runs_again_and_nothing_is_overwritten(venv, tmp_path):
+    for name, text in {"data.txt": "first\n", "count.py": COUNT, "trainwright.toml": OWN_STAGE}.items():
+        (tmp_path / name).write_text(text)
+
+    def ran(*options):
+        return [name for name, state in states(run(venv.python, options=options, code=0)).items() if state != "skipped"]
+
+    assert ran("--stage", "count") == ["prepare", "count"]
+    assert (tmp_path / "output/count/count").read_text() == "1 $(x); {y}"
+    assert ran() == []
+    os.utime("data.txt", (1, 1))
+    assert ran() == ["prepare"]  # which comes out the same
+    (tmp_path / "count.py").write_text(COUNT + "\n")
+    assert ran() == ["count"]
+    (tmp_path / "output/count/count").unlink()
+    assert ran() == ["count"]
+    assert ran("--afresh", "--stage", "count") == ["count"]
+    (tmp_path / "data.txt").write_text("second\nthird\n")
+    assert ran() == ["prepare", "count"]
+    assert (tmp_path / "output/count/count").read_text().startswith("2 ")
+    assert [one.read_text()[0] for one in tmp_path.glob("output/previous/count-*/count")] == ["1"] * 3
+
+
+@pytest.mark.slow
+def test_the_dry_run_is_a_script_that_works_even_with_thousands_of_files(tmp_path):
+    names = [f"a rather long name for file {number}.txt" for number in range(1500)]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    cli_json("init", ".", "--set", "stages=prepare", "--set", "data.validation=0", "--data", *names, code=0)
+    subprocess.run(["sh"], input=cli("run", "--dry-run", "--python", sys.executable).stdout, text=True, check=True)
+    assert len((tmp_path / "output/prepare/documents.jsonl").read_text().splitlines()) == 1500
+
+
+@pytest.mark.slow
+def test_a_run_of_another_users_cannot_write_the_same_output(tmp_path, monkeypatch):
+    (tmp_path / "trainwright.toml").write_text("stages = ['wait']\ncommands.wait.run = ['sh', '-c', '>up; sleep 60']")
+    run(sys.executable, options=("--force", "--detach"), code=0)
+    subprocess.run(["sh", "-c", "until [ -e up ]; do sleep 0.1; done"], timeout=60)
+    other = run(sys.executable, code=1, env={**os.environ, "TRAINWRIGHT_HOME": str(tmp_path / "theirs")})
+    assert "Another run is writing" in log_of(other, "wait")
 
 
 def test_stages_start_under_python_38(tmp_path):
     old = Venv.create(tmp_path / "old", base=rig("python38") / "bin/python")
     cli_json("init", ".")
-    answer = cli_json("run", "--python", old.python, code=1)
-    assert states(answer)[0] == "succeeded"
+    answer = run(old.python, code=1)
+    assert states(answer)["prepare"] == "succeeded"
     assert answer["findings"][0]["title"].startswith("sentencepiece is not installed")
+    modules = "encode pretrain sft evaluate own_command run_megatron"
+    assert inside(
+        old.python, "for m in sys.argv[1:]: __import__('trainwright.recipes.stages.' + m)\nprint(1)", *modules.split()
+    )

@@ -1,55 +1,27 @@
-"""Data files and the config."""
+"""The config, and `init`."""
 
 import gzip
-import json
 import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from saved_files import SAVED_AS, TEXT
 from support import as_ordinary_user, cli_json
 from trainwright.core.errors import UserError
 from trainwright.recipes.config import PRESETS, Generate
-from trainwright.recipes.config_file import parse_config, render_config
+from trainwright.recipes.config_file import change_config, parse_config, render_config
 from trainwright.recipes.project import create_project, open_project
-from trainwright.recipes.stages.corpus import CorpusFile
-
-DOCUMENTS = ["きょうは雨がふっています。", "Tomorrow it will not.", "猫が「にゃあ」と鳴いた。"]
-TEXT = "\n".join(DOCUMENTS) + "\n"
-JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
-SAVED_AS = {
-    **{
-        name: lambda text, name=name: text.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp932", "euc_jp")
-    },
-    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "cr": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
-    "no last newline": lambda text: text.strip().encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "capital key, commas": lambda text: text.replace('"text"', '"Text"').replace("}", "},").encode(),
-}
-
-
-@pytest.mark.parametrize("form", SAVED_AS)
-@pytest.mark.parametrize("clean", [TEXT, JSONL], ids=["text", "jsonl"])
-def test_data_as_people_save_it(tmp_path, clean, form):
-    (tmp_path / "data").write_bytes(SAVED_AS[form](clean))
-    assert list(CorpusFile("data")) == DOCUMENTS
-
-
-def test_bad_lines_are_counted_not_fatal(tmp_path):
-    (tmp_path / "data.jsonl").write_bytes(JSONL.encode() + b'{"text": "cut\n{"text": null}\n{"text": "\xff"}\n')
-    corpus = CorpusFile("data.jsonl")
-    assert (list(corpus), corpus.bad_lines, corpus.first_problem) == (DOCUMENTS, 3, "Line 4: it is not valid JSON")
-
 
 REFUSED = {
     "is empty": b" \n\n",
     "is binary": random.Random(0).randbytes(5000),
     "only body": b'{"body": "hello"}\n',
-    "one JSON value": b'[{"text": "hello"}]',
+    "Record 1 of": b'[{"text": "hel',
+    "zstd": b"\x28\xb5\x2f\xfd" + bytes(20),
+    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+    "cut short": b"PAR1\x15\x04" + bytes(100),
     "--encoding": "un caf\xe9 cr\xe8me".encode("cp1252"),
     "Cannot read": gzip.compress(TEXT.encode())[:30],
 }
@@ -89,9 +61,26 @@ def test_a_read_only_folder(tmp_path):
     [
         ("[pretrain]\n\nstep = 3", "line 3: [pretrain] has no setting called step. Did you mean steps?"),
         ("[modle]\nlayers = 1", "line 1: there is no setting or section called modle. Did you mean model?"),
-        ("[pretrain]\nsteps = 0", "line 2: pretrain.steps: Expected `int` >= 1"),
+        ("[pretrain]\nbatch_size = 0", "line 2: pretrain.batch_size: Expected `int` >= 1"),
         ("[model]\nhidden_size = 100", "line 2: hidden_size 100 must be a multiple"),
-        ("version = 2", "newer trainwright"),
+        ("version = 3", "newer trainwright"),
+        ("[launch]\nlauncher = 'torchrn'", "line 2: launch.launcher: torchrn is not one of its choices. Did you mean"),
+        ("[pretrain]\nzero = 2", "It belongs in [launch]"),
+        ("[launch]\nstages = []", "It belongs at the top"),
+        ("[pretrain]\nsteps = 5\ntokens = '2B'", "line 2: steps and tokens both"),
+        ("[pretrain]\ntokens = '2 bilion'", "line 2: tokens: 2 bilion is not a count"),
+        ("[pretrain]\nlearning_rate = nan", "line 2: pretrain.learning_rate"),
+        ("[launch]\nprocesses = 3", "batch_size 8 must be a multiple of the 3 processes. Try 9."),
+        ("[launch]\noffload = 'all'\nzero = 2", "needs zero = 3"),
+        ("[launch]\nlauncher = 'horovod'\nzero = 2", "Horovod works with neither"),
+        ("[data]\ndrop_matching = ['(']", "line 2: ( is not a regular expression"),
+        ("stages = ['prepare', 'tokenise']", "line 1: there is no stage called tokenise. Did you mean tokenize?"),
+        ("stages = ['tokenize', 'prepare']", "in this order"),
+        ("stages = ['generate']", "generate has no model"),
+        ("[pretrain]\nengine = 'megatron-deepspeed'", "format of its own"),
+        ("[commands.up]\nrun = ['x']", "line 1: up would never run"),
+        ("[commands.prepare]\nrun = 'a b'", "line 2: run is a list of words"),
+        ("[commands.prepare]\nrun = ['x']\ninput = []", "line 3: [commands.prepare] has no setting called input."),
         ('[data]\nfiles = ["C:\\Users\\a.txt"]', "Windows path"),
         ("[model]\nlayers\u3000= 1", "ideographic space"),
         ('[data]\nencoding = "klingon"', "no encoding called klingon"),
@@ -114,3 +103,37 @@ def test_a_config_as_people_save_it(tmp_path, form):
 def test_any_text_survives_the_config(prompts):
     config = replace(PRESETS["tiny"], generate=Generate(prompts=prompts))
     assert parse_config(render_config(config), "config") == config
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_each_preset_survives_its_file(name):
+    assert parse_config(render_config(PRESETS[name]), "config") == PRESETS[name]
+    assert parse_config(f'preset = "{name}"', "config") == PRESETS[name]
+
+
+def test_what_the_user_sets_pushes_the_presets_own_aside():
+    config = change_config(PRESETS["gpt3-125m"], ["pretrain.steps=10", "pretrain.learning_rate=1e-5"])
+    assert (config.tokens, config.pretrain.final_learning_rate) == (10 * 256 * 2048, 1e-6)
+    assert change_config(PRESETS["tiny"], ["pretrain.tokens=20億"]).tokens == 2 * 10**9
+
+
+def test_init_sets_paths_as_typed_in_the_working_folder(tmp_path):
+    (tmp_path / "dolly.jsonl").write_text('{"instruction": "a", "response": "b"}')
+    cli_json("init", "project", "--set", "sft.files=dolly.jsonl", "--set", "launch.zero=2", code=0)
+    config = open_project("project").config
+    assert (config.sft.files, config.launch.zero) == ([str(tmp_path / "dolly.jsonl")], 2)
+    assert "Did you mean zero?" in cli_json("init", "other", "--set", "launch.zer=2", code=2)["error"]
+
+
+def test_question_files_are_told_apart_by_name(tmp_path):
+    for name in ("valid.json", "train.json"):
+        (tmp_path / name).write_text('{"question": "?", "choice0": "a", "choice1": "b", "label": 0}')
+    evaluate = create_project(".", preset="jcommonsenseqa", data=["valid.json", "train.json"]).config.evaluate
+    assert (evaluate.choices_train, evaluate.choices_validation) == ("train.json", "valid.json")
+
+
+def test_a_model_is_not_taken_from_the_folder_that_would_be_set_aside(tmp_path):
+    (tmp_path / "output/pretrain/model").mkdir(parents=True)
+    (tmp_path / "output/pretrain/model/config.json").write_text("{}")
+    with pytest.raises(UserError, match="Copy it elsewhere"):
+        create_project(".", changes=["model.source=output/pretrain/model"])

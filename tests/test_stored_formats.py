@@ -43,7 +43,7 @@ def test_a_config_and_its_finished_stage(venv, tmp_path):
     (tmp_path / "output/prepare").mkdir(parents=True)
     shutil.copy(V1 / "prepare-stage.json", tmp_path / "output/prepare/stage.json")
     assert open_project().config.pretrain.steps == 300
-    assert cli_json("run", "--python", venv.python)["stages"][0]["state"] == "skipped"
+    assert cli_json("run", "--python", venv.python, "--force")["stages"][0]["state"] == "skipped"
 
 
 def test_metrics():

@@ -12,7 +12,7 @@ from support import Venv, without_gpu
 from textual import events
 from trainwright.core.control import start_run
 from trainwright.core.pythons import discover_pythons
-from trainwright.core.runs import find_run
+from trainwright.core.runs import find_run, list_runs
 from trainwright.recipes.pipeline import plan_command
 from trainwright.tui.app import Wizard
 from trainwright.tui.widgets.loss_plot import LossPlot
@@ -131,6 +131,9 @@ async def test_bad_data_is_refused_and_a_failed_stage_leads_to_its_fix(venv, tmp
         await pilot.press("e", "enter")
         await see(app, "is empty")
         await pilot.press("ctrl+u", "enter")
+        await see(app, "sentencepiece, protobuf and torch are not installed")
+        assert not list_runs()
+        await pilot.press("tab", "enter")  # past "Fix it", to "Launch anyway"
         await see(app, "sentencepiece is not installed")
         await see(app, "✔ prepare  ✖ tokenizer  - tokenize")
         await pilot.press("f")

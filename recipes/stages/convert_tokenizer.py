@@ -25,9 +25,9 @@ _AWKWARD_TEXTS = ("two  spaces\tand a tab\n\n  indented", "ﾊﾝｶｸ ＺＥ�
 
 def check_can_convert(kind: str) -> None:
     """Called before training, which may take hours."""
+    _read_model(b"")
     import tokenizers
 
-    _read_model(b"")
     version = tuple(int(number) for number in re.findall(r"\d+", tokenizers.__version__)[:2])
     if kind == "word" and version < _WORDS_NEED_TOKENIZERS:
         raise UserError(
@@ -37,8 +37,8 @@ def check_can_convert(kind: str) -> None:
 
 
 def _read_model(content: bytes) -> Any:
+    from sentencepiece import sentencepiece_model_pb2  # isort: skip
     from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
 
     try:
         return sentencepiece_model_pb2.ModelProto.FromString(content)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections import deque
 from typing import Iterable, Iterator, Sequence, Tuple
 
 _SEPARATORS = (",", "\t", ";", "|")
 _LINES_TO_FIND_HEADER = 30
+_NONE = "\x1f"  # in a table of one column, a comma is text
 _LONGEST_CELL = 16 << 20
 
 _Line = Tuple[int, str]
@@ -19,12 +21,10 @@ def table_rows(lines: Iterator[_Line], wanted: Sequence[str]) -> Iterator[tuple[
     csv.field_size_limit(_LONGEST_CELL)
     head = list(itertools.islice(lines, _LINES_TO_FIND_HEADER))
     start, separator, names = _find_header([line for _, line in head], wanted)
-    for number, cells in _split_rows(itertools.chain(head[start + 1 :], lines), separator):
+    for number, cells in _split_rows(itertools.chain(head[start + 1 :], lines), separator if names[1:] else _NONE):
         if [cell.strip() for cell in cells] == names or not any(cell.strip() for cell in cells):
             continue  # joining files repeats the header
-        if len(names) == 1:
-            yield number, {names[0]: separator.join(cells)}
-        elif any(cell.strip() for cell in cells[len(names) :]):
+        if any(cell.strip() for cell in cells[len(names) :]):
             yield number, ValueError(f"it has {len(cells)} cells under a header of {len(names)}")
         else:
             yield number, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
@@ -63,7 +63,11 @@ def _split_rows(lines: Iterable[_Line], separator: str) -> Iterator[tuple[int, l
                 taken.clear()
             return
         except csv.Error:
-            # The quote was plain text, as in most TSV files. It must not swallow the rows after it.
-            yield taken[0][0], taken[0][1].rstrip("\n").split(separator)
-            again.extendleft(reversed(taken[1:]))
+            number, last = taken[-1]
+            if (trimmed := re.sub(f'" +(?={re.escape(separator)}|$)', '"', last)) != last:
+                again.extendleft(reversed([*taken[:-1], (number, trimmed)]))
+            else:
+                # The quote was plain text, as in most TSV files. It must not swallow the rows after it.
+                yield taken[0][0], taken[0][1].rstrip("\n").split(separator)
+                again.extendleft(reversed(taken[1:]))
             taken.clear()

@@ -1,13 +1,16 @@
 """The plan's memory estimate beside the measured peak of real training, on the CPU.
 
-Usage: .venv/bin/python tests/benchmarks/memory.py [WORD]     (only the cases whose settings hold WORD)
+Usage: .venv/bin/python tests/benchmarks/memory.py [PATTERN]     (only the cases that match)
 
-The peak is a rank's high-water mark of resident memory, less the mark before it made the model. malloc is told to give
+The peak is a rank's high-water mark of resident memory, less that of a model of next to nothing. malloc is told to give
 every tensor its own mapping, so that this follows the live tensors, as a GPU's allocated memory does.
 """
 
+import functools
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,34 +21,44 @@ from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.project import create_project, open_project
 
 RIGS = Path(os.environ.get("TRAINWRIGHT_RIGS") or Path(__file__).resolve().parents[2] / ".rigs")
-BASE = "tokenizer.vocab_size=16000 model.layers=8 model.hidden_size=768 model.heads=12 model.context=256 "
-BASE += "pretrain.steps=3 data.validation=0 launch.device=cpu"
-ONE, TWO = "pretrain.batch_size=8", "launch.processes=2 pretrain.batch_size=8 pretrain.micro_batch_size=2"
-GPT2, BF16 = "model.architecture=gpt2", "launch.precision=bf16"
+BASE = "pretrain.steps=3 data.validation=0 launch.device=cpu"
+# Most CPUs multiply in bf16 a hundred times slower than in fp32, so those cases have few weights or few tokens.
+SHAPES = {
+    "next to nothing": (1, 16, 2, 400, 8, 4),
+    "balanced": (8, 768, 12, 16000, 256, 8),
+    "gpt3-125m": (12, 768, 12, 50257, 2048, 1),
+    "many weights": (16, 768, 12, 16000, 4, 4),
+    "many tokens": (16, 64, 2, 1000, 256, 32),
+    "many logits": (2, 32, 2, 16000, 256, 16),
+}
+SHAPE_SETTINGS = "model.layers model.hidden_size model.heads tokenizer.vocab_size model.context pretrain.batch_size"
+GPT2, BF16, TWO = "model.architecture=gpt2", "launch.precision=bf16", "launch.processes=2"
 CASES = [
-    ONE,
-    f"{ONE} {GPT2}",
-    f"{ONE} {BF16}",
-    f"{ONE} {GPT2} {BF16} pretrain.micro_batch_size=4",
-    f"{ONE} {BF16} launch.recompute=true pretrain.micro_batch_size=4",
-    f"{ONE} {BF16} model.architecture=mistral model.kv_heads=4 model.layers=4 model.context=1024 "
-    "pretrain.micro_batch_size=2",
-    f"{ONE} {GPT2} {BF16} model.layers=12 tokenizer.vocab_size=50257 model.context=2048 pretrain.batch_size=2 "
-    "pretrain.micro_batch_size=1",  # gpt3-125m
-    f"pretrain.batch_size=1 {GPT2} model.context=64",
-    f"{TWO} {BF16}",
-    f"{TWO} {BF16} launch.zero=1",
-    f"{TWO} {BF16} launch.zero=2",
-    f"{TWO} {BF16} launch.zero=3",
-    f"{TWO} {BF16} launch.zero=2 {GPT2} model.layers=24 model.context=128 launch.recompute=true",
-    f"{TWO} {BF16} launch.zero=3 {GPT2} model.layers=24 model.context=128 launch.recompute=true",
-    f"{TWO} launch.zero=2",
-    f"{TWO} {BF16} launch.zero=2 launch.offload=optimizer",
-    f"{TWO} {BF16} launch.zero=3 launch.offload=all",
+    ("balanced", ""),
+    ("gpt3-125m", GPT2),
+    ("many weights", GPT2),
+    ("many tokens", BF16),
+    ("many tokens", f"{BF16} {GPT2}"),
+    ("many tokens", f"{BF16} model.architecture=mistral model.kv_heads=1"),
+    ("many logits", BF16),
+    ("many weights", f"{BF16} pretrain.micro_batch_size=2"),
+    ("balanced", "launch.recompute=true pretrain.micro_batch_size=4"),
+    ("many weights", TWO),
+    *(("many weights", f"{TWO} {BF16} launch.zero={stage}") for stage in (1, 2, 3)),
+    *(("balanced", f"{TWO} launch.zero={stage} pretrain.micro_batch_size=2") for stage in (1, 2, 3)),
+    ("many tokens", f"{TWO} {BF16} launch.zero=2"),
+    ("many weights", f"{TWO} {BF16} launch.zero=2 launch.offload=optimizer"),
+    ("many weights", f"{TWO} {BF16} launch.zero=3 launch.offload=all"),
 ]
 
 
-def measure(folder: Path, changes: list[str]) -> int:
+def changes_for(shape: str, case: str) -> tuple[str, ...]:
+    sizes = [f"{name}={size}" for name, size in zip(SHAPE_SETTINGS.split(), SHAPES[shape], strict=True)]
+    return (*BASE.split(), *sizes, *case.split())
+
+
+@functools.cache
+def measure(folder: Path, changes: tuple[str, ...]) -> int:
     run = [sys.executable, "-m", "trainwright", "run", folder, "--python", RIGS / "train", "--force"]
     settings = [word for change in changes for word in ("--set", change)]
     variables = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "TRAINWRIGHT_HOME": str(folder / "state")}
@@ -53,7 +66,7 @@ def measure(folder: Path, changes: list[str]) -> int:
     if done.returncode:
         sys.exit(done.stderr[-3000:] + done.stdout)
     peak = json.loads((folder / "output/pretrain/train_results.json").read_text())["peak_memory_bytes"]
-    subprocess.run(["rm", "-r", folder / "output/pretrain"], check=True)
+    shutil.rmtree(folder / "output/pretrain")
     return peak
 
 
@@ -61,12 +74,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         create_project(name, changes=["stages=pretrain"])
         print("estimate   measured  ratio  settings")
-        for case in (one for one in CASES if "".join(sys.argv[1:]) in one):
-            changes = f"{BASE} {case}".split()
+        for shape, case in (one for one in CASES if re.search("".join(sys.argv[1:]), " ".join(one))):
+            changes = changes_for(shape, case)
             memory = work_out(open_project(name, changes), Machine()).demands[0].memory
-            estimate, peak = memory.on_device + memory.offloaded, measure(Path(name), changes)
+            launch = " ".join(word for word in case.split() if word.startswith("launch."))
+            peak = measure(Path(name), changes) - measure(Path(name), changes_for("next to nothing", launch))
+            estimate = memory.on_device + memory.offloaded
             short = " ".join(word.partition(".")[2] for word in case.split())
-            print(f"{estimate >> 20:4} MiB  {peak >> 20:5} MiB   {estimate / peak:.2f}  {short}", flush=True)
+            print(f"{estimate >> 20:4} MiB  {peak >> 20:5} MiB   {estimate / peak:.2f}  {shape}: {short}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,44 +1,100 @@
-"""Step 4: pick data and a preset, and launch."""
+"""Step 4: describe a pipeline, see what it will take, and launch it."""
 
+import shlex
+from typing import NamedTuple
+
+from rich.console import Group
 from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
 from textual.containers import Horizontal
+from textual.timer import Timer
 from textual.widgets import Button, Input, Label, Select, Static
 
+from ...checks.findings import Finding, first_recipe, has_error
 from ...core.control import start_run
+from ...core.errors import UserError
 from ...core.pythons import working_python
 from ...core.runs import Run
 from ...core.storage import absolute
 from ...core.text import join_words
 from ...recipes.config import CONFIG_NAME
-from ...recipes.pipeline import STAGE_TITLES, plan_pipeline
+from ...recipes.forecast.figures import Figures, work_out
+from ...recipes.forecast.machine import Machine
+from ...recipes.forecast.verdicts import judge
+from ...recipes.pipeline import plan_pipeline
 from ...recipes.presets import DEFAULT_PRESET, PRESET_SUMMARIES
-from ...recipes.project import create_project, open_project, suggested_folder
+from ...recipes.project import Project, create_project, draft_project, open_project, suggested_folder
 from ..background import Job
-from ..render import marked, plain, short_path
+from ..forecasts import forecast_table
+from ..launching import checked_plan, this_machine
+from ..render import command_text, marked, plain, short_path
 from ..widgets.path_input import PathInput
 from .base import Choices, Step
+
+_TYPING_PAUSE_SECONDS = 0.25
+_LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "horovod", "single")
+_SETTINGS = {
+    "sft": "sft.files",
+    "tokens": "pretrain.tokens",
+    "speed": "pretrain.tokens_per_second",
+    "launcher": "launch.launcher",
+    "zero": "launch.zero",
+}
+
+
+class _Form(NamedTuple):
+    folder: str
+    preset: str
+    data: list[str]
+    changes: list[str]
+
+    def project(self) -> Project:
+        """With its data checked, and nothing written."""
+        if self._has_config() and not self.data:
+            return open_project(self.folder, self.changes)
+        project = draft_project(self.folder, preset=self.preset, data=self.data, changes=self.changes)
+        project.check_data()
+        if self._has_config() and open_project(self.folder).config != project.config:
+            raise UserError(f"That folder has another {CONFIG_NAME}. Empty Data to run it, or choose another folder.")
+        return project
+
+    def save(self) -> Project:
+        if self._has_config():
+            return self.project()
+        return create_project(self.folder, preset=self.preset, data=self.data, changes=self.changes)
+
+    def _has_config(self) -> bool:
+        return (absolute(self.folder) / CONFIG_NAME).exists()
 
 
 class PipelineStep(Step):
     DEFAULT_CSS = """
     PipelineStep { overflow-y: auto; scrollbar-size-vertical: 1; }
-    PipelineStep #stage-list { color: $text-muted; }
+    PipelineStep .field { margin-top: 0; }
+    PipelineStep .field > Label.second { width: 12; padding-left: 2; }
+    PipelineStep .field.pair > Input, PipelineStep .field.pair > Select { max-width: 44; }
+    PipelineStep .hint { margin-bottom: 1; }
     PipelineStep .buttons { margin: 1 0; }
     PipelineStep #pipeline-python-row { height: auto; }
+    PipelineStep #fix-first, PipelineStep #launch-anyway { display: none; }
     """
 
     def __init__(self, choices: Choices) -> None:
         super().__init__(choices, id="pipeline")
-        self._job = Job(self, self._failed)
+        self._launching = Job(self, self._failed)
+        self._forecasting = Job(self, self._show_mistake)
+        self._pause: Timer | None = None
+        self._machines: dict[str | None, Machine] = {}  # by Python
+        self._suggestion = ""  # the folder that the user has not changed
+        self._refusal: list[Finding] = []
 
     def compose(self) -> ComposeResult:
         yield Static("What should the model learn from?", classes="heading")
         yield Static("Enter launches. A folder that has a trainwright.toml is run as it is.", classes="hint")
         with Horizontal(classes="field"):
             yield Label("Data")
-            yield PathInput(id="data", placeholder="a text or JSONL file; leave empty for the built-in sample")
+            yield PathInput(id="data", placeholder="a file, folder or hf:NAME; empty for the built-in sample")
         with Horizontal(classes="field"):
             yield Label("Preset")
             presets = [(f"{name}: {summary}", name) for name, summary in PRESET_SUMMARIES.items()]
@@ -46,17 +102,36 @@ class PipelineStep(Step):
         with Horizontal(classes="field"):
             yield Label("Folder")
             yield PathInput(id="folder", placeholder="for the config, the checkpoints and the model")
+        with Horizontal(classes="field"):
+            yield Label("Then tune on")
+            yield PathInput(id="sft", placeholder="Dolly, Alpaca, Guanaco or chat data; empty for none")
+        with Horizontal(classes="field pair"):
+            yield Label("Tokens")
+            yield Input(id="tokens", placeholder="the preset's, or 2B", compact=True)
+            yield Label("Tokens/s", classes="second")
+            yield Input(id="speed", placeholder="if you know it", compact=True)
+        with Horizontal(classes="field pair"):
+            yield Label("Launcher")
+            yield Select([(name, name) for name in _LAUNCHERS], prompt="the preset's", compact=True, id="launcher")
+            yield Label("ZeRO", classes="second")
+            yield Select([(str(n or "none"), str(n)) for n in range(4)], prompt="the preset's", compact=True, id="zero")
+        with Horizontal(classes="field"):
+            yield Label("More")
+            yield Input(id="more", placeholder="any settings, as in launch.processes=2 model.layers=4", compact=True)
         with Horizontal(classes="field", id="pipeline-python-row"):
             yield Label("Python")
             yield Static(id="pipeline-python", classes="value")
         with Horizontal(classes="buttons"):
             yield Button("Launch", variant="primary", compact=True, id="launch")
+            yield Button("Only write the config", compact=True, id="save")
+            yield Button("Fix it", variant="success", compact=True, id="fix-first")
+            yield Button("Launch anyway", variant="warning", compact=True, id="launch-anyway")
         yield Static(classes="problem")
-        yield Static("\n".join(f"{name:13}{title}" for name, title in STAGE_TITLES.items()), id="stage-list")
+        yield Static(id="forecast")
 
     def enter(self) -> None:
-        choices, folder = self.choices, self.query_one("#folder", PathInput)
-        folder.value = folder.value or short_path(suggested_folder(DEFAULT_PRESET))
+        choices = self.choices
+        self._suggest_folder()
         lines = [plain(short_path(choices.new_venv or choices.python or ""))]
         if choices.new_venv:
             lines.append(marked("warning", "It has yet to be made, in step 3."))
@@ -64,40 +139,157 @@ class PipelineStep(Step):
             lines.append(marked("warning", f"Step 3 installs its missing {join_words(missing)}."))
         self.query_one("#pipeline-python", Static).update(Text("\n").join(lines))
         self.query_one("#data").focus()
+        self._machines.clear()
+        self._changed()
+
+    def _suggest_folder(self) -> None:
+        folder = self.query_one("#folder", PathInput)
+        if folder.value in ("", self._suggestion):
+            folder.value = self._suggestion = short_path(suggested_folder(str(self.query_one("#preset", Select).value)))
+
+    def _form(self) -> _Form:
+        changes = []
+        for name, setting in _SETTINGS.items():
+            field = self.query_one(f"#{name}")
+            value = field.path if isinstance(field, PathInput) else getattr(field, "value", "")
+            if isinstance(value, str) and value.strip():
+                changes.append(f"{setting}={value.replace(',', '') if name == 'speed' else value}")
+        try:
+            more = shlex.split(self.query_one("#more", Input).value.replace("\\", "\\\\"))
+        except ValueError:
+            raise UserError("A quotation mark in More is not closed.") from None
+        data, folder = self.query_one("#data", PathInput).path, self.query_one("#folder", PathInput).path
+        if not folder:
+            raise UserError("Name a folder for the config, the checkpoints and the model.")
+        return _Form(folder, str(self.query_one("#preset", Select).value), [data] if data else [], changes + more)
+
+    @on(Select.Changed, "#preset")
+    def _preset_changed(self) -> None:
+        if self.query_one("#folder", PathInput).value:
+            self._suggest_folder()
+
+    @on(Input.Changed)
+    @on(Select.Changed)
+    def _changed(self) -> None:
+        self._show_refusal([])
+        if self._pause:
+            self._pause.stop()
+        self._pause = self.set_timer(_TYPING_PAUSE_SECONDS, self._forecast)
+
+    def _forecast(self) -> None:
+        if not self.display or self.query_one("#launch").disabled or self._refusal:
+            return
+        try:
+            form = self._form()
+        except UserError as mistake:
+            self._show_mistake(str(mistake))
+            return
+        python = None if self.choices.new_venv else self.choices.python
+
+        def work() -> tuple[Figures, list[Finding]]:
+            machine = self._machines[python] = self._machines.get(python) or this_machine(python)
+            project = form.project()
+            figures = work_out(project, machine)
+            return figures, judge(project.config, figures)
+
+        self._forecasting.once(work, lambda result: self._show_forecast(*result))
+
+    def _show_forecast(self, figures: Figures, findings: list[Finding]) -> None:
+        table = forecast_table(figures, label_width=13, speed_hint="until measured, or given as Tokens/s")
+        self.show_problem()
+        self.query_one("#forecast", Static).update(Group(*_briefly(findings), table))
+
+    def _show_mistake(self, message: str) -> None:
+        self.show_problem(message)
+        self.query_one("#forecast", Static).update("")
+
+    def _show_refusal(self, findings: list[Finding]) -> None:
+        self._refusal = findings
+        self.query_one("#fix-first").display = bool(first_recipe(findings))
+        self.query_one("#launch-anyway").display = bool(findings)
+        if findings:
+            self.query_one("#forecast", Static).update(Group(plain("Nothing was started."), *_briefly(findings, True)))
+            self.query_one("#fix-first" if first_recipe(findings) else "#data").focus()
 
     @on(Input.Submitted)
-    @on(Button.Pressed)
+    @on(Button.Pressed, "#launch")
     def _launch(self) -> None:
-        button = self.query_one(Button)
-        if button.disabled:
+        self._start(is_checked=True)
+
+    @on(Button.Pressed, "#launch-anyway")
+    def _launch_anyway(self) -> None:
+        self._start(is_checked=False)
+
+    @on(Button.Pressed, "#fix-first")
+    def _fix(self) -> None:
+        self.choices.recipe = first_recipe(self._refusal)
+        if any("--for deepspeed" in command for one in self._refusal for command in one.commands):
+            self.choices.stack = "deepspeed"
+        self.go_to("fix")
+
+    @on(Button.Pressed, "#save")
+    def _save(self) -> None:
+        def tell(project: Project) -> None:
+            self.notify(f"The config is {short_path(project.config_path)}", markup=False)
+
+        try:
+            self._launching.once(self._form().save, tell)
+        except UserError as mistake:
+            self._failed(str(mistake))
+
+    def _start(self, *, is_checked: bool) -> None:
+        python = self.choices.python
+        if self.query_one("#launch").disabled:
             return
-        data, folder = self.query_one("#data", PathInput).path, self.query_one("#folder", PathInput).path
-        preset, python = str(self.query_one(Select).value), self.choices.python
-        if self.choices.new_venv:
-            self.show_problem("The new environment has yet to be made. Ctrl+P goes back to step 3, which makes it.")
-        elif not folder:
-            self.show_problem("Name a folder for the config, the checkpoints and the model.")
-        else:
-            self.show_problem()
-            button.disabled = True
-            self._job.once(lambda: _start(folder, preset, data, python), self._launched)
+        try:
+            if self.choices.new_venv:
+                raise UserError("The new environment has yet to be made. Ctrl+P goes back to step 3, which makes it.")
+            form = self._form()
+        except UserError as mistake:
+            self._failed(str(mistake))
+            return
+        self._forecasting.abandon()
+        self.show_problem()
+        self._set_busy(True)
+        self._launching.once(lambda: _launch(form, python, is_checked), self._launched)
+
+    def _set_busy(self, is_busy: bool) -> None:
+        self.query_one("#launch", Button).label = "Checking..." if is_busy else "Launch"
+        for button in self.query(Button):
+            button.disabled = is_busy
 
     def _failed(self, message: str) -> None:
-        self.query_one(Button).disabled = False
-        self.show_problem(message)
+        self._set_busy(False)
+        if self._pause:
+            self._pause.stop()
+        self._show_mistake(message)
         self.query_one("#data").focus()
 
-    def _launched(self, run: Run) -> None:
-        self.query_one(Button).disabled = False
+    def _launched(self, outcome: Run | list[Finding]) -> None:
+        self._set_busy(False)
+        if isinstance(outcome, list):
+            self._show_refusal(outcome)
+            return
         self.query_one("#folder", PathInput).value = ""  # so that the next launch gets a folder of its own
-        self.choices.watching = run
+        self.choices.watching = outcome
         self.go_to("monitor")
 
 
-def _start(folder: str, preset: str, data: str, python: str | None) -> Run:
-    executable = working_python(python)
-    if not data and (absolute(folder) / CONFIG_NAME).exists():
-        project = open_project(folder)
+def _launch(form: _Form, python: str | None, is_checked: bool) -> Run | list[Finding]:
+    executable, project = working_python(python), form.project()
+    if is_checked:
+        plan, findings = checked_plan(project, executable)
+        if has_error(findings):
+            return findings
     else:
-        project = create_project(folder, preset=preset, data=[data] if data else [])
-    return start_run(plan_pipeline(project, executable))
+        plan = plan_pipeline(project, executable, this_machine(executable))
+    form.save()
+    return start_run(plan)
+
+
+def _briefly(findings: list[Finding], with_commands: bool = False) -> list[Text]:
+    lines = []
+    for finding in findings:
+        lines += [marked(finding.severity, finding.title), *(plain(f"  {fix.summary}") for fix in finding.fixes[:1])]
+        lines += [Text.assemble("  ", command_text(command)) for command in finding.commands if with_commands]
+    return lines

@@ -1,0 +1,182 @@
+"""`plan`, and the check before a run."""
+
+import gzip
+import json
+import os
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cli, cli_json, machine
+from trainwright.core.facts import Import, TorchRuntime, observed
+from trainwright.recipes.config import parse_count
+from trainwright.recipes.forecast.corpus_size import estimate_corpus
+from trainwright.recipes.forecast.figures import work_out
+from trainwright.recipes.forecast.machine import Machine
+from trainwright.recipes.forecast.shapes import shape_of
+from trainwright.recipes.forecast.verdicts import judge
+from trainwright.recipes.pipeline import plan_pipeline
+from trainwright.recipes.preflight import preflight
+from trainwright.recipes.project import draft_project
+from trainwright.recipes.stage_settings import stage_calls
+
+
+def gpus(count, gibibytes, capability=(8, 0)):
+    return Machine(gpus=count, gpu_bytes=gibibytes << 30, capability=capability, ram_bytes=256 << 30)
+
+
+def planned(preset, on, *changes):
+    project = draft_project(".", preset=preset, changes=changes)
+    figures = work_out(project, on, has_data=False)
+    return figures, {finding.id: finding for finding in judge(project.config, figures)}
+
+
+def test_the_21_fold_error_of_the_field_notes_is_caught():
+    ceiling = (
+        "--set",
+        "pretrain.steps=1144409",
+        "--tokens-per-second",
+        "137,680",
+        "--gpus",
+        "8",
+        "--gpu-memory",
+        "40GB",
+    )
+    answer = cli_json("plan", "--preset", "gpt3-125m", *ceiling, "--corpus-tokens", "28B", code=0)
+    assert (answer["parameters"], answer["steps"], answer["fits"]) == (125_226_240, 1_144_409, True)
+    assert answer["seconds"] / 3600 / (answer["tokens"] / 1e9) == pytest.approx(2.0, abs=0.02)
+    assert answer["findings"][0]["title"] == "600B tokens are 21 times the corpus"
+    shown = cli("plan", "--preset", "gpt3-125m", *ceiling, env={**os.environ, "COLUMNS": "200"}).stdout
+    assert "2.0 h per 1B" in shown
+    assert "240 times the usual budget" in shown
+
+
+def test_what_is_not_known_is_null():
+    answer = cli_json("plan", "--preset", "gpt3-125m", "--tokens", "2B", code=0)
+    assert (answer["tokens"], answer["steps"], answer["seconds"], answer["corpus_tokens"]) == (2e9, 3815, None, None)
+    assert cli_json("plan", "--preset", "jcommonsenseqa", code=0)["parameters"] is None
+    assert "is not a count" in cli_json("plan", "--preset", "tiny", "--tokens", "-5", code=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("written", "count"), [("2.5b", 25 * 10**8), ("1e9", 10**9), ("300,000", 300_000), (2e16, 2 * 10**16), ("5 M", 5e6)]
+)
+def test_counts_as_people_write_them(written, count):
+    assert parse_count(written) == count
+
+
+@pytest.mark.parametrize(
+    ("stored", "parameters"),
+    [  # the published models' config.json, and their counts
+        ({"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257}, 124_439_808),
+        (
+            {"model_type": "mistral", "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+            | {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 32000, "rms_norm_eps": 1e-5},
+            7_241_732_096,
+        ),
+    ],
+)
+def test_a_model_to_start_from_is_counted(tmp_path, stored, parameters):
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    assert shape_of(draft_project("project", changes=[f"model.source={tmp_path}"])).parameters == parameters
+
+
+@given(
+    st.sampled_from(["gpt3-350m", "gpt3-1.3b", "gpt3-2.7b", "gpt3-13b", "gpt3-175b", "mistral-300m"]),
+    st.sampled_from([1, 2, 8]),
+    st.sampled_from([8, 16, 24, 80]),
+    st.sampled_from([0, 8]),
+)
+def test_the_suggested_change_does_fit(preset, count, gibibytes, micro_batch):
+    start = f"pretrain.micro_batch_size={micro_batch}"
+    finding = planned(preset, gpus(count, gibibytes), start)[1].get("plan.memory")
+    changes = dict(re.findall(r"([\w.]+) = (\"\w+\"|\w+)", finding.fixes[0].summary)) if finding else {}
+    if finding and not changes:
+        assert "smaller model" in finding.fixes[0].summary
+        assert preset in ("gpt3-13b", "gpt3-175b")
+        return
+    larger = gpus(int(changes.get("launch.processes", count)), gibibytes)
+    assert "plan.memory" not in planned(preset, larger, start, *map("=".join, changes.items()))[1]
+
+
+def test_the_cheapest_change_comes_first():
+    def advice(*arguments):
+        return planned(*arguments)[1]["plan.memory"].fixes[0].summary.partition(": ")[2]
+
+    assert advice("gpt3-125m", gpus(1, 24), "pretrain.micro_batch_size=32") == "pretrain.micro_batch_size = 8."
+    assert advice("gpt3-1.3b", gpus(1, 32)) == "launch.recompute = true."
+    assert 'launch.offload = "optimizer"' in advice("gpt3-1.3b", gpus(1, 16))
+
+
+def test_the_launch_suits_the_gpus():
+    figures, findings = planned("gpt3-125m", gpus(6, 16, capability=(7, 0)))
+    assert (figures.heaviest.setup.processes, figures.heaviest.setup.precision) == (4, "fp16")
+    assert findings["plan.idle-gpus"].severity == "warning"
+    assert planned("tiny", gpus(1, 16), "launch.processes=2")[1]["plan.too-many-processes"].severity == "error"
+
+
+def test_plan_sees_this_machines_gpus(fake_driver, monkeypatch):
+    fake_driver(gpus=8)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    setup = cli_json("plan", "--preset", "gpt3-1.3b", code=0)["setup"]
+    assert (setup["processes"], setup["precision"]) == (2, "bf16")
+    project = draft_project(".", preset="gpt3-125m", changes=["launch.launcher=deepspeed"])
+    assert "localhost:4,5" in plan_pipeline(project, "python", gpus(2, 80)).steps[3].argv
+
+
+def test_a_corpus_is_judged_from_its_start_however_it_is_packed(tmp_path):
+    lines = "".join(json.dumps({"text": f"文書{number * 7919:020}" * 5}) + "\n" for number in range(40_000)).encode()
+    (tmp_path / "a.jsonl").write_bytes(lines)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines, 1))
+    for name in ("a.jsonl", "a.jsonl.gz"):
+        size = estimate_corpus(draft_project(".", preset="gpt3-125m", data=[name]))
+        assert size.text_bytes == pytest.approx(40_000 * (5 * 26 + 13), rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_sure_to_fail_is_stopped_first_unless_forced(venv, tmp_path):
+    cli_json("init", ".", "--set", "report.tensorboard=true", "--set", "launch.zero=1")
+    answer = cli_json("run", "--python", venv.python, code=1)
+    assert (answer["run"], answer["state"], (tmp_path / "output").exists()) == (None, "failed", False)
+    assert "torch, deepspeed and tensorboard are not installed" in answer["findings"][0]["title"]
+    assert cli_json("run", "--python", venv.python, "--stage", "prepare", code=0)["state"] == "succeeded"
+    assert cli_json("run", "--python", venv.python, "--force", code=1)["stages"][1]["state"] == "failed"
+
+
+@pytest.mark.slow
+def test_a_broken_import_stops_only_the_run_that_needs_it(venv):
+    for name in ("torch", "transformers", "sentencepiece", "protobuf"):
+        venv.add(name, "AutoTokenizer = AutoModelForCausalLM = Trainer = None")
+    venv.add("deepspeed", "raise RuntimeError('broken')")
+    cli_json("init", ".")
+    assert cli_json("run", "--python", venv.python, "--detach", code=0)["run"]
+    cli_json("init", "zero", "--set", "launch.zero=1")
+    assert cli_json("run", "zero", "--python", venv.python, code=1)["findings"][0]["id"] == "import.deepspeed.fails"
+
+
+def before_the_run(*changes, preset="tiny", runtime=None, **facts):
+    packages = dict.fromkeys(("transformers", "sentencepiece", "protobuf", "wandb", "deepspeed"), "9.0")
+    imports = {"torch": observed("present", Import(imported=True, torch=runtime or TorchRuntime()))}
+    project = draft_project(".", preset=preset, changes=changes)
+    found = preflight(
+        project, stage_calls(project, sys.executable, Machine()), machine(packages=packages, imports=imports, **facts)
+    )
+    return {finding.id: finding.severity for finding in found}
+
+
+def test_a_gpu_that_torch_cannot_use_stops_only_the_run_that_asks_for_it():
+    cpu_build = {"gpus": ["8.0"], "torch": "2.6.0+cpu"}
+    assert before_the_run(**cpu_build) == {"torch.cpu-only": "warning"}
+    assert before_the_run("launch.device=cpu", **cpu_build) == {}
+    assert before_the_run("launch.device=gpu", **cpu_build) == {"torch.cpu-only": "error", "plan.no-gpu": "error"}
+    no_kernels = TorchRuntime(cuda_available=True, capabilities=["6.0"], architectures=["sm_80"])
+    assert before_the_run(gpus=["6.0"], torch="2.8.0+cu128", runtime=no_kernels) == {"torch.architecture": "error"}
+
+
+def test_wandb_and_the_launcher_are_checked_before_the_start(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    found = before_the_run("report.wandb=mine", "launch.launcher=mpirun", torch="2.6.0+cpu")
+    assert found == {"wandb.not-logged-in": "error", "plan.no-program": "error"}
+    assert before_the_run("report.wandb=mine", torch="2.6.0+cpu", host={"variables": {"WANDB_MODE": "offline"}}) == {}

@@ -1,0 +1,54 @@
+"""Helpers for the tests that really train."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+from support import ROOT, cli_json
+
+
+def states(answer):
+    return {stage["name"]: stage["state"] for stage in answer["stages"]}
+
+
+def metrics(answer, stage="pretrain"):
+    path = Path(answer["folder"]) / f"logs/{stage}.metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def losses(answer, stage="pretrain"):
+    """By step. After a crash some steps come twice, and the later one counts."""
+    return {one["step"]: one["loss"] for one in metrics(answer, stage) if "loss" in one}
+
+
+def log_of(answer, stage="pretrain"):
+    return (Path(answer["folder"]) / f"logs/{stage}.log").read_text()
+
+
+def settings(*changes):
+    return [word for change in changes for word in ("--set", change)]
+
+
+def run(python, *changes, options=("--force",), **more):
+    return cli_json("run", "--python", python, *options, *settings(*changes), **more)
+
+
+def processes_of(answer):
+    def belongs(process):
+        try:
+            return process.environ().get("TRAINWRIGHT_RUN") == os.path.realpath(answer["folder"])
+        except psutil.Error:
+            return False
+
+    ours = psutil.Process().create_time()
+    return [one for one in psutil.process_iter(["create_time"]) if one.info["create_time"] > ours and belongs(one)]
+
+
+def inside(python, code, *arguments):
+    """Run code in the Python that trains, where it can import the stages. Returns the last line printed, as JSON."""
+    start = f"import json, runpy, sys; runpy.run_path({str(ROOT / 'recipes/stages/launch.py')!r})['load_trainwright']()"
+    done = subprocess.run([python, "-c", f"{start}\n{code}", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
