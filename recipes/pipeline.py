@@ -28,7 +28,7 @@ STAGE_TITLES = {
 }
 _RESULTS = {"generate": "samples.txt", "evaluate": "eval_results.json"}
 _SECONDS_TO_SAVE = 600.0  # to end a step and write a checkpoint
-_LONGEST_SETTINGS = 4000  # cmd takes a line of 8,191 characters
+_LONGEST_SETTINGS = 1200  # longer ones go in a file, where they neither overflow a command line nor hide it
 
 
 def plan_pipeline(

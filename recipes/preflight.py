@@ -13,7 +13,7 @@ from ..checks.machine.missing import INSTALLABLE
 from ..checks.situation import Situation
 from ..core.facts import Facts
 from ..core.text import join_words
-from .forecast.figures import work_out
+from .forecast.figures import Figures, work_out
 from .forecast.machine import machine_from
 from .forecast.verdicts import judge
 from .megatron_command import SCRIPT, unknown_flags
@@ -23,7 +23,7 @@ from .stages.batches import engine_for
 from .stages.checkpoints import layout_mismatch, layout_of, whole_checkpoints
 from .stages.records import needed_module
 from .stages.sources import expand
-from .stages.stamps import is_unchanged
+from .stages.stamps import is_unchanged, upstream
 
 _ABOUT_THE_GPU = ("driver.", "visible-devices.", "torch.")
 _BETWEEN_RANKS = ("nccl.", "gloo.")
@@ -36,7 +36,7 @@ def needed_modules(project: Project, calls: dict[str, StageCall]) -> list[str]:
     needed: list[str] = []
     for name, (settings, _) in calls.items():
         kind, launch, report = settings.get("kind", name), settings.get("launch"), project.config.report
-        files = expand(settings.get("files", []), str(project.output)) if not project.config.commands else []
+        files = expand(project.given_data(settings.get("files", [])), str(project.output))
         needed += filter(None, map(needed_module, files[:_FILES_TO_LOOK_AT]))
         if kind == "tokenizer":
             is_sentencepiece = not settings["source"] or settings["source"].endswith(".model")
@@ -61,18 +61,27 @@ def preflight(project: Project, calls: dict[str, StageCall], facts: Facts) -> li
     if "torch" in needed and situation.torch_runtime:
         findings += _from_the_doctor(project, calls, situation)
     if all(one.severity != "error" for one in findings) or situation.torch_runtime:
-        figures = work_out(project, machine_from(facts))
-        figures = replace(figures, finished=[name for name in figures.stages if name not in calls])
+        figures = work_out(project, machine_from(facts), to_run=calls)
         findings += judge(project.config, figures)
-        for demand in (one for one in figures.demands if one.stage in calls):
-            setup, folder = demand.setup, project.output / demand.stage
-            layout = layout_of(setup.engine, setup.zero, setup.processes, setup.precision)
-            goes_on = is_unchanged(demand.stage, calls[demand.stage].settings, project.output)
-            for checkpoint in whole_checkpoints(folder)[-1:] if goes_on else []:
-                if mismatch := layout_mismatch(checkpoint, layout):
-                    title, _, remedy = mismatch.partition(". ")
-                    findings.append(_error("plan.checkpoint-layout", title, str(checkpoint), Fix(summary=remedy)))
+        findings += _checkpoints(project, calls, figures)
     return worst_first(findings)
+
+
+def _checkpoints(project: Project, calls: dict[str, StageCall], figures: Figures) -> Iterator[Finding]:
+    for demand in figures.demands:
+        stage, setup = demand.stage, demand.setup
+        settings = calls[stage].settings if stage in calls else None
+        if (
+            not settings
+            or calls.keys() & upstream(stage, settings)
+            or not is_unchanged(stage, settings, project.output)
+        ):
+            continue  # it will not run, or may begin again
+        layout = layout_of(setup.engine, setup.zero, setup.processes, setup.precision)
+        for checkpoint in whole_checkpoints(project.output / stage)[-1:]:
+            if mismatch := layout_mismatch(checkpoint, layout):
+                title, _, remedy = mismatch.partition(". ")
+                yield _error("plan.checkpoint-layout", title, str(checkpoint), Fix(summary=remedy))
 
 
 def _error(name: str, title: str, evidence: str, *fixes: Fix) -> Finding:

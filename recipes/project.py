@@ -67,11 +67,13 @@ class Project(Struct, kw_only=True, frozen=True):
         self._check_sources()
 
     def _some_files(self, names: list[str]) -> Iterable[str]:
-        for name in self.paths(filter(None, names)):
-            if self._is_made_by_a_command(name):
-                continue
+        for name in self.given_data(self.paths(filter(None, names))):
             files = expand([name], str(self.output))
             yield from files if files == [name] else [one for one in files[:_FILES_TO_CHECK] if os.path.getsize(one)]
+
+    def given_data(self, paths: list[str]) -> list[str]:
+        """Without what one of the user's own stages is to make."""
+        return [path for path in paths if not self._is_made_by_a_command(path)]
 
     def _is_made_by_a_command(self, path: str) -> bool:
         return any(Path(path).is_relative_to(self.output / name) for name in self.config.commands)

@@ -139,6 +139,16 @@ def test_only_what_a_change_reaches_runs_again_and_nothing_is_overwritten(venv, 
 
 
 @pytest.mark.slow
+def test_a_command_can_make_the_data(venv, tmp_path):
+    (tmp_path / "trainwright.toml").write_text(
+        "stages = ['fetch', 'prepare']\ndata.files = ['output/fetch']\n"
+        "commands.fetch.run = ['sh', '-c', 'echo fetched >\"$TRAINWRIGHT_FOLDER/a.txt\"']"
+    )
+    run(venv.python, options=(), code=0)
+    assert "fetched" in (tmp_path / "output/prepare/documents.jsonl").read_text()
+
+
+@pytest.mark.slow
 def test_the_dry_run_is_a_script_that_works_even_with_thousands_of_files(tmp_path):
     names = [f"a rather long name for file {number}.txt" for number in range(1500)]
     for name in names:

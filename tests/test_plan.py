@@ -141,7 +141,6 @@ def test_a_run_that_is_sure_to_fail_is_stopped_first_unless_forced(venv, tmp_pat
     answer = cli_json("run", "--python", venv.python, code=1)
     assert (answer["run"], answer["state"], (tmp_path / "output").exists()) == (None, "failed", False)
     assert "torch, deepspeed and tensorboard are not installed" in answer["findings"][0]["title"]
-    assert cli_json("run", "--python", venv.python, "--stage", "prepare", code=0)["state"] == "succeeded"
     assert cli_json("run", "--python", venv.python, "--force", code=1)["stages"][1]["state"] == "failed"
 
 
@@ -180,3 +179,10 @@ def test_wandb_and_the_launcher_are_checked_before_the_start(monkeypatch):
     found = before_the_run("report.wandb=mine", "launch.launcher=mpirun", torch="2.6.0+cpu")
     assert found == {"wandb.not-logged-in": "error", "plan.no-program": "error"}
     assert before_the_run("report.wandb=mine", torch="2.6.0+cpu", host={"variables": {"WANDB_MODE": "offline"}}) == {}
+
+
+@pytest.mark.slow
+def test_a_stage_run_alone_is_not_refused_for_a_later_ones_needs(venv):
+    cli_json("init", ".", "--preset", "gpt3-175b")
+    assert {one["id"] for one in cli_json("plan", code=1)["findings"]} >= {"plan.memory", "plan.disk"}
+    assert cli_json("run", "--python", venv.python, "--stage", "prepare", code=0)["state"] == "succeeded"

@@ -23,8 +23,10 @@ class CorpusSize(NamedTuple):
 
 
 def estimate_corpus(project: Project) -> CorpusSize | None:
-    """None where reading the data takes more than the standard library."""
+    """None where the data is yet to be made, or reading it takes more than the standard library."""
     data = project.config.data
+    if project.given_data(project.data_files) != project.data_files:
+        return None
     files = expand(project.data_files, str(project.output))
     chosen = files[:: max(1, len(files) // _FILES_TO_SAMPLE)][:_FILES_TO_SAMPLE]
     if any(map(needed_module, chosen)) or not all(map(os.path.isfile, files)):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import Struct
@@ -82,8 +83,15 @@ class Figures(Struct, kw_only=True, frozen=True):
         return None if self.checkpoint_bytes is None else self.checkpoint_bytes + (self.data_bytes or 0)
 
 
-def work_out(project: Project, machine: Machine, corpus_tokens: int | None = None, *, has_data: bool = True) -> Figures:
-    """`has_data` is false for a bare preset, whose corpus is not known."""
+def work_out(
+    project: Project,
+    machine: Machine,
+    corpus_tokens: int | None = None,
+    *,
+    has_data: bool = True,
+    to_run: Collection[str] | None = None,
+) -> Figures:
+    """`has_data` is false for a bare preset, whose corpus is not known. Stages not in `to_run` count as finished."""
     config, shape = project.config, shape_of(project)
     machine = machine_for(config, machine)
     try:
@@ -103,6 +111,8 @@ def work_out(project: Project, machine: Machine, corpus_tokens: int | None = Non
         corpus = CorpusSize(count_tokens(project.output, "train"), 0, is_exact=True)
     elif not corpus and has_data and "prepare" in calls and "prepare" not in config.commands:
         corpus = estimate_corpus(project)
+    if to_run is not None:
+        finished = calls.keys() - to_run
     pretrains = "pretrain" in setups
     measured = _measured_speed(project, machine, shape) if pretrains and has_data else None
     to_write = None

@@ -13,6 +13,7 @@ _GPU_OVERHEAD_BYTES = 1 << 30
 _GPU_SLACK = 1.05
 _PROCESS_BYTES = 400 << 20  # Python with torch and transformers loaded
 _CAPABILITY_WHEN_STATED = (8, 0)
+_RAM_BESIDE_A_STATED_GPU = 128 << 30
 
 
 class Machine(Struct, kw_only=True, frozen=True):
@@ -70,4 +71,5 @@ def stated_machine(here: Machine, gpus: int | None, gpu_bytes: int | None) -> Ma
     if gpus is None and gpu_bytes is None:
         return here
     card = Machine(gpu_bytes=gpu_bytes, capability=_CAPABILITY_WHEN_STATED) if gpu_bytes or not here.gpus else here
-    return replace(card, gpus=gpus or here.gpus or 1, gpu_bytes_in_use=0, ram_bytes=None, is_stated=True)
+    count = gpus or here.gpus or 1
+    return replace(card, gpus=count, gpu_bytes_in_use=0, ram_bytes=count * _RAM_BESIDE_A_STATED_GPU, is_stated=True)

@@ -33,12 +33,14 @@ class QuestionFile(RecordFile):
         if field(record, "question") is None or not isinstance(listed, list) or len(listed) < 2:
             raise ValueError(f'it has the keys {keys_of(record)}, not "question", "choice0", "choice1" and so on')
         choices = [self.text(str(one) if isinstance(one, (int, float)) else one, "choice") for one in listed]
-        label = str(field(record, "label")).strip().replace(".0", "")
-        if label not in map(str, range(len(choices))):
-            raise ValueError(f'its "label" is {label}, not a number from 0 to {len(choices) - 1}')
-        if not all(choices):
-            raise ValueError("one of its choices is empty")
+        question, label = self.text(field(record, "question"), "question"), field(record, "label")
+        try:
+            right = range(len(choices)).index(float(str(label)))  # type: ignore[arg-type]  # a spreadsheet's 2.0
+        except ValueError:
+            raise ValueError(f'its "label" is {label}, not a number from 0 to {len(choices) - 1}') from None
+        if not (question and all(choices)):
+            raise ValueError("its question, or one of its choices, is empty")
         self._choices = self._choices or len(choices)
         if len(choices) != self._choices:
             raise ValueError(f"it has {len(choices)} choices, and the first question {self._choices}")
-        return Question(self.text(field(record, "question"), "question"), choices, int(label))
+        return Question(question, choices, right)

@@ -28,12 +28,13 @@ def expand(names: Iterable[str], leave_out: str = "") -> list[str]:
             found.append(name)
             continue
         files = _files_in(name) if os.path.isdir(name) else _matches(name)
-        files = sorted(file for file in files if not (leave_out and file.startswith(leave_out + os.sep)))
+        if leave_out and not name.startswith(leave_out + os.sep):
+            files = [file for file in files if not file.startswith(leave_out + os.sep)]
         if not files and os.path.isdir(name):
             raise UserError(f"The folder {name} holds no .txt, .jsonl, .json, .csv, .tsv or .parquet file.")
         if not files:
             raise UserError(f"No data file matches {name}.")
-        found += files
+        found += sorted(files)
     return list(dict.fromkeys(found))
 
 

@@ -74,7 +74,6 @@ class PipelineStep(Step):
     PipelineStep .field { margin-top: 0; }
     PipelineStep .field > Label.second { width: 12; padding-left: 2; }
     PipelineStep .field.pair > Input, PipelineStep .field.pair > Select { max-width: 44; }
-    PipelineStep .hint { margin-bottom: 1; }
     PipelineStep .buttons { margin: 1 0; }
     PipelineStep #pipeline-python-row { height: auto; }
     PipelineStep #fix-first, PipelineStep #launch-anyway { display: none; }
@@ -197,7 +196,7 @@ class PipelineStep(Step):
     def _show_forecast(self, figures: Figures, findings: list[Finding]) -> None:
         table = forecast_table(figures, label_width=13, speed_hint="until measured, or given as Tokens/s")
         self.show_problem()
-        self.query_one("#forecast", Static).update(Group(*_briefly(findings), table))
+        self.query_one("#forecast", Static).update(Group(*_briefly(findings[:1]), table, *_briefly(findings[1:])))
 
     def _show_mistake(self, message: str) -> None:
         self.show_problem(message)
