@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ NOT_ANSWERING = "not answering"
 _WAIT_SECONDS = 0.5
 _HUNG_SECONDS = 8.0  # a healthy driver without persistence mode takes some seconds to start
 _RETRY_SECONDS = 30.0
+_turn = threading.Lock()
 
 
 class _Question(Generic[Answer]):
@@ -50,7 +51,7 @@ class _Question(Generic[Answer]):
         self.answer = self._call()
 
 
-class GpuPoller:
+class _Poller:
     def __init__(self) -> None:
         from .nvml import Nvml, read_load
 
@@ -60,7 +61,6 @@ class GpuPoller:
         self._names: dict[int, str] = {}
 
     def read(self) -> Fact[Driver] | None:
-        """None while the driver starts. Each GPU is a `GpuLoad`, and one that was ever listed stays so."""
         listing = self._listing
         if not self._questions and (listing.answer is None or time.monotonic() - listing.asked > _RETRY_SECONDS):
             listing.ask()
@@ -84,3 +84,12 @@ class GpuPoller:
         if gpu.name:
             self._names[index] = gpu.name
         return gpu if gpu.name else replace(gpu, name=self._names.get(index))
+
+
+_poller = cache(_Poller)  # one for the process, as NVML is
+
+
+def poll_gpus() -> Fact[Driver] | None:
+    """None while the driver starts. Each GPU is a `GpuLoad`, and one that was ever listed stays so."""
+    with _turn:
+        return _poller().read()

@@ -1,11 +1,14 @@
-"""Fetch some lines from anywhere in a log, for showing."""
+"""Find and fetch lines from anywhere in a log, for showing."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .logs import Log, count_lines, decode_line
-from .text import last_drawn, mask_passwords
+from .text import last_drawn, mask_passwords, printable
 
 _LONGEST_LINE_BYTES = 4000
+MOST_HITS = 10_000
 
 
 class Page(NamedTuple):
@@ -31,6 +34,30 @@ def read_page(log: Log, first_line: int, count: int) -> Page:
             return _page(log, first_line, lines, is_last=False)
         unfinished = unfinished[-_LONGEST_LINE_BYTES:]
     return _page(log, first_line, [*lines, unfinished] if unfinished else lines, is_last=True)
+
+
+def find_lines(log: Log, words: str, accepts: Callable[[str], bool] | None = None) -> list[int]:
+    """The numbers of the last `MOST_HITS` lines that hold `words`, in either case."""
+    needle, hits = words.encode(errors="replace").lower(), deque[int](maxlen=MOST_HITS)
+    number, unfinished = log.first_line, b""
+    for chunk in log.chunks:
+        data = unfinished + chunk
+        lowered, position, line = data.lower(), 0, number
+        while needle and (hit := lowered.find(needle, position)) >= 0:
+            line += data.count(b"\n", position, hit)
+            is_new = not hits or hits[-1] != line
+            if is_new and (accepts is None or accepts(_line_start(data, hit))):
+                hits.append(line)
+            if (position := data.find(b"\n", hit)) < 0:
+                break
+        number += count_lines(data)
+        unfinished = data[data.rfind(b"\n") + 1 :][-_LONGEST_LINE_BYTES:]
+    return list(hits)
+
+
+def _line_start(data: bytes, position: int) -> str:
+    start = data.rfind(b"\n", 0, position) + 1
+    return printable(decode_line(data[start : start + 200]))
 
 
 def _page(log: Log, first_line: int, lines: list[bytes], *, is_last: bool) -> Page:

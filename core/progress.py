@@ -1,23 +1,18 @@
 """Training progress, from our own metrics stream or from a trainer's log."""
 
-import json
 import math
 import re
-from collections import deque
+from collections import defaultdict
 
 from msgspec import Struct
 
-from .text import printable
+from .formats.counts import Count
+from .formats.lines import LONGEST_PART, LineReader
+from .formats.readings import Reading, Voice
+from .formats.stated import read_by_pattern, read_stream_line
+from .series import Points, Series, worth_keeping
 
-_MOST_POINTS = 2000
-_NUMBER = r"([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
-_MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|")
-_MEGATRON_LOSS = re.compile(rf"\| lm[ _]loss: {_NUMBER}", re.IGNORECASE)
-_MEGATRON_PACE = re.compile(r"elapsed time per iteration \((ms|s)\): (\d+\.?\d*)")
-_TRAINER_LOSS = re.compile(rf"\{{'loss': '?{_NUMBER}", re.IGNORECASE)
-# Trainer's own bar has no label; "Map:" and "Writing model shards:" do.
-_UNLABELLED_BAR = re.compile(r" *\d+%\|[^|]*\| *(\d+)/(\d+) \[[\d:]+<([\d:]+|\?)")
-_STEP_AND_LOSS = re.compile(rf"\b(?:step|iter):? +(\d+)(?:/(\d+))?[:,| ]+loss[:= ]+{_NUMBER}", re.IGNORECASE)
+_UNANSWERED_LOSSES = 50  # after so many from a lower voice alone, another program has taken over the log
 
 
 class Progress(Struct, kw_only=True):
@@ -30,104 +25,210 @@ class Progress(Struct, kw_only=True):
     eta_seconds: float | None = None
 
 
-class _Metric(Struct):
-    step: int
-    loss: float
-    time: float
+class Training(Struct, kw_only=True, frozen=True):
+    """All that is known of it at one moment. The names of figures and curves are those of `METRICS`."""
+
+    progress: Progress
+    figures: dict[str, float] = {}  # the latest of each
+    curves: dict[str, Points] = {}
+    seconds_per_step: float | None = None
+    is_per_gpu: bool = False  # tokens_per_second
+    is_per_epoch: bool = False  # step, total_steps and eta_seconds
+    is_finished: bool = False
 
 
 class ProgressTracker:
-    """Feed it lines; it keeps the latest progress and a loss curve of bounded size."""
+    """Feed it lines; it keeps the latest progress, and curves of bounded size unless `keeps_all`."""
 
-    def __init__(self) -> None:
-        self.progress = Progress()
-        self.losses: list[tuple[int, float]] = []
-        self._recent: deque[_Metric] = deque(maxlen=30)
-        self._has_metrics = False
+    def __init__(self, pattern: re.Pattern[str] | None = None, *, keeps_all: bool = False) -> None:
+        self._pattern = pattern
+        self._keeps_all = keeps_all
+        self._lines = LineReader()
+        self._series: dict[str, Series] = {}
+        self._figures: dict[str, float] = {}
+        self._counts: dict[Voice, Count] = {}
+        self._leader: Voice | None = None
+        self._in_step: list[Count] = []  # the leader's count, and those that agreed with it when it last spoke
+        self._unanswered = 0
+        self._led: set[str] = set()  # the figures that the leader prints
+        self._is_per_gpu = False
+
+    @property
+    def has_stream(self) -> bool:
+        return self._leader == Voice.STREAM
+
+    @property
+    def progress(self) -> Progress:
+        return self.training().progress
+
+    @property
+    def losses(self) -> list[tuple[int, float]]:
+        return self.training().curves.get("loss", Points()).pairs()
+
+    def training(self) -> Training:
+        figures, curves = self._with_unplaced()
+        counts = self._in_step if self._leader != Voice.COUNTED else []
+        step = max((count.step for count in counts), default=None)
+        measured = next((count for count in counts if count.eta_seconds is not None), None)
+        total = next((count.total for count in counts if count.total), None)
+        is_per_epoch = any(count.is_per_epoch for count in counts)
+        # A line that names its epoch may be counting that epoch alone. Trainer's bar never does.
+        may_go_on = is_per_epoch or (self._leader == Voice.LINE and counts[0].epoch is not None)
+        is_at_end = total is not None and step == total and "loss" in figures and not may_go_on
+        return Training(
+            progress=Progress(
+                step=step,
+                total_steps=total,
+                loss=figures.get("loss"),
+                tokens_per_second=figures.get("tokens_per_second"),
+                eta_seconds=measured.eta_seconds if measured else None,
+            ),
+            figures=figures,
+            curves=curves,
+            seconds_per_step=next(filter(None, (count.seconds_per_step for count in counts)), None),
+            is_per_gpu=self._is_per_gpu,
+            is_per_epoch=is_per_epoch,
+            is_finished=self._lines.is_finished or is_at_end,
+        )
+
+    def _with_unplaced(self) -> tuple[dict[str, float], dict[str, Points]]:
+        figures, late = dict(self._figures), defaultdict[str, dict[int, float]](dict)
+        curves = {name: points for name, series in self._series.items() if (points := series.points()).steps}
+        for step, values in self._lines.bars.unplaced() if self._leader == Voice.BAR else []:
+            figures.update(values)
+            for name, value in values.items():
+                late[name][step] = value
+        for name, by_step in late.items():
+            curves[name] = curves.get(name, Points()).then(Points(list(by_step), list(by_step.values())))
+        return figures, curves
+
+    def for_later_part(self) -> "ProgressTracker":
+        """A fresh one for the end of the same log, which knows what its opening said."""
+        later = ProgressTracker(self._pattern)
+        later._lines.settings = dict(self._lines.settings)
+        return later
 
     def read_metric(self, line: str) -> None:
         """One line of the stream that a stage writes to $TRAINWRIGHT_METRICS."""
-        try:
-            record = json.loads(line)
-            metric = _Metric(int(record["step"]), float(record["loss"]), float(record["time"]))
-            total = int(record["total_steps"]) if record.get("total_steps") else None
-            speed = float(record["tokens_per_second"]) if record.get("tokens_per_second") else None
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            return  # a line torn by a crash
-        if not self._has_metrics:
-            self._has_metrics, self.losses = True, []
-        if record.get("first") or (self._recent and metric.step <= self._recent[-1].step):
-            self._recent.clear()  # the pause before a resume is not a slow step
-        self._recent.append(metric)
-        self.progress = Progress(step=metric.step, total_steps=total, tokens_per_second=speed)
-        self._add_loss(metric.step, metric.loss)
-        oldest = self._recent[0]
-        if total and oldest.step < metric.step:
-            pace = (metric.time - oldest.time) / (metric.step - oldest.step)
-            self.progress.eta_seconds = max(0.0, pace * (total - metric.step))
+        if reading := read_stream_line(line):
+            self._take(reading)
 
     def read_log_line(self, line: str) -> None:
-        """One line printed by Megatron, transformers' Trainer, or a script that prints `step N loss X`."""
-        if self._has_metrics or not ("loss" in line or "%|" in line or "iteration" in line):
+        if line.startswith('{"version"'):
+            self.read_metric(line)
+        if self.has_stream:
             return
         for part in line.split("\r"):
-            self._read_part(printable(part[:4096]))
+            if self._pattern is None:
+                for reading in self._lines.read(part):
+                    self._take(reading)
+            elif stated := read_by_pattern(self._pattern, part[:LONGEST_PART]):
+                self._take(stated)
 
-    def _read_part(self, text: str) -> None:
-        progress = self.progress
-        if found := _MEGATRON_STEP.search(text):
-            step, total = progress.step, progress.total_steps = int(found[1]), int(found[2])
-            if loss := _MEGATRON_LOSS.search(text):
-                self._add_loss(step, float(loss[1]))
-            if pace := _MEGATRON_PACE.search(text):
-                progress.eta_seconds = (total - step) * float(pace[2]) / (1000 if pace[1] == "ms" else 1)
-        elif found := _STEP_AND_LOSS.search(text):
-            progress.step = int(found[1])
-            progress.total_steps = int(found[2]) if found[2] else progress.total_steps
-            self._add_loss(progress.step, float(found[3]))
+    def note_time(self, now: float) -> None:
+        """The lines just read were written about now: the only clock of a log that has none."""
+        for count in self._in_step[:1] if self._leader != Voice.COUNTED else []:
+            if not any(one.has_own_pace for one in self._in_step) and (speed := count.note_time(now)):
+                self._keep(count.position, {"steps_per_second": speed})
+
+    def start_over(self) -> None:
+        """The file was cut or replaced: by rotation, after which the curves go on, or by another run."""
+        self._lines.bars.doubt()
+        self._unanswered = _UNANSWERED_LOSSES
+        for count in self._counts.values():
+            count.pause()
+
+    def _take(self, reading: Reading) -> None:
+        if reading.follows_pause:
+            for count in self._counts.values():
+                count.pause()
+        if reading.voice is not None and reading.step is not None:
+            self._take_step(reading.voice, reading.step, reading)
+            return
+        if reading.voice is not None:  # it takes back all that it said
+            self._counts.pop(reading.voice, None)
+            if reading.voice == self._leader:
+                self._leader, self._in_step = None, []
+                self._forget_from(0)
+        if not ("loss" in reading.values and self._leader is not None and self._leader > Voice.BAR):
+            here = max((count.position for count in self._in_step), default=0)
+            self._keep(here if reading.step is None else reading.step, reading.values)
+
+    def _take_step(self, voice: Voice, step: int, reading: Reading) -> None:
+        count, values = self._counts.get(voice) or self._counts.setdefault(voice, Count()), reading.values
+        if voice != Voice.BAR and count.is_straggler(step, reading.writer):
+            return
+        is_repeat = step == count.step and voice == self._leader
+        went_back = count.move(step, reading)
+        if self._leader is None or voice >= self._leader or self._takes_over(voice, values):
+            self._lead(voice, count, went_back=went_back)
+            self._led.update(values)
         else:
-            self._read_trainer(text)
+            values = self._follow(voice, count, values)
+        if is_repeat and not math.isfinite(self._figures.get("loss", 0)):
+            values.pop("loss", None)  # one rank's NaN is not undone by the next rank's number
+        if "loss" in values and values.get("eval_loss") == self._figures.get("eval_loss"):
+            values.pop("eval_loss", None)  # some trainers repeat the last one on every line
+        if "tokens_per_second" in values:
+            self._is_per_gpu = reading.is_per_gpu
+        self._keep(count.position, values)
 
-    def _read_trainer(self, text: str) -> None:
-        progress = self.progress
-        bar = _UNLABELLED_BAR.match(text)
-        # Once a loss has been seen, a bar of another length is an evaluation.
-        if bar and (not self.losses or int(bar[2]) == progress.total_steps):
-            progress.step, progress.total_steps = int(bar[1]), int(bar[2])
-            progress.eta_seconds = None if bar[3] == "?" else _clock_seconds(bar[3])
-        if loss := _TRAINER_LOSS.search(text):
-            self._add_loss(progress.step or len(self.losses) + 1, float(loss[1]))
+    def _takes_over(self, voice: Voice, values: dict[str, float]) -> bool:
+        leader = self._in_step[0]
+        if "loss" not in values or voice not in (Voice.BAR, Voice.LINE) or self._counts[voice] in self._in_step:
+            return False
+        self._unanswered += 1
+        return self._leader != Voice.STREAM and (leader.step == leader.total or self._unanswered > _UNANSWERED_LOSSES)
 
-    def _add_loss(self, step: int, loss: float) -> None:
-        self.progress.loss = loss
-        while self.losses and self.losses[-1][0] >= step:  # repeated by every rank, or redone after a resume
-            self.losses.pop()
-        self.losses.append((step, loss))
-        if len(self.losses) > 2 * _MOST_POINTS:
-            self.losses = thin_out(self.losses, _MOST_POINTS)
+    def _lead(self, voice: Voice, count: Count, *, went_back: bool) -> None:
+        in_step = [count]
+        if len(self._counts) > 1 and voice < Voice.PATTERN:
+            in_step += [other for kind, other in self._counts.items() if kind < voice and _agree(kind, other, count)]
+        if voice != self._leader:
+            self._led = set()
+            if self._in_step and self._in_step[0] not in in_step:
+                self._forget_from(0 if voice == Voice.STREAM else None)
+        elif went_back:
+            self._forget_from(count.position + 1)
+        self._leader, self._in_step, self._unanswered = voice, in_step, 0
+
+    def _follow(self, voice: Voice, count: Count, values: dict[str, float]) -> dict[str, float]:
+        """What is believed of a lower voice: what the leader does not print, and the engine's loss until its own."""
+        leader = self._in_step[0]
+        if count not in self._in_step and _agree(voice, count, leader):
+            self._in_step.append(count)
+        if count not in self._in_step or count.step < leader.step:
+            return {name: value for name, value in values.items() if name == "eval_loss"}
+        is_ahead = voice == Voice.ENGINE and self._leader == Voice.MEGATRON and count.step > leader.step
+        return {name: value for name, value in values.items() if name not in self._led or (is_ahead and name == "loss")}
+
+    def _forget_from(self, step: int | None) -> None:
+        """With None, all but the evaluations and loss scales, which no voice's count placed."""
+        for name, series in self._series.items():
+            if step is not None or name not in ("eval_loss", "loss_scale"):
+                series.forget_from(step or 0)
+        self._figures = {name: one.values[-1] for name, kept in self._series.items() if (one := kept.points()).steps}
+
+    def _keep(self, step: int, values: dict[str, float]) -> None:
+        self._figures.update(values)
+        for name, value in values.items():
+            if (series := self._series.get(name)) is None:
+                series = self._series[name] = Series(None) if self._keeps_all else Series()
+            series.add(step, value)
 
 
-def _clock_seconds(clock: str) -> float:
-    return float(sum(int(unit or 0) * 60**power for power, unit in enumerate(reversed(clock.split(":")))))
+def _agree(voice: Voice, count: Count, leader: Count) -> bool:
+    # A bar is drawn only now and then, and a loop may count from 0.
+    leeway = max(2, leader.step // 100) if voice == Voice.BAR else 0
+    return voice not in (Voice.COUNTED, Voice.ESTIMATE) and abs(count.step - leader.step) <= leeway
 
 
 def thin_out(points: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:
     """At most about `most` points, evenly spread over the steps, keeping spikes and NaN."""
     if len(points) <= most:
         return points
-    first, span = points[0][0], points[-1][0] - points[0][0] + 1
-    buckets: dict[int, list[tuple[int, float]]] = {}
-    for point in points:
-        buckets.setdefault((point[0] - first) * (most // 2) // span, []).append(point)
-
-    def height(point: tuple[int, float]) -> float:
-        return point[1] if math.isfinite(point[1]) else math.inf
-
-    kept = {
-        point[0]: point for bucket in buckets.values() for point in (min(bucket, key=height), max(bucket, key=height))
-    }
-    kept[points[-1][0]] = points[-1]
-    return [kept[step] for step in sorted(kept)]
+    steps, values = zip(*points, strict=True)
+    return [points[index] for index in sorted({*worth_keeping(steps, values, most - 1), len(points) - 1})]
 
 
 def compile_progress(lines: list[str]) -> float | None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from .crew import Crew, describe_process
 from .facts import Driver, Fact, observed
-from .gpu_polling import GpuPoller
+from .gpu_polling import poll_gpus
 from .observe.limits import cgroup_memory_limits
 from .runs import Run
 from .samples import SAMPLES_VERSION, GpuLoad, GpuProcess, HostLoad, Sample, Space
@@ -29,9 +29,9 @@ _NOT_A_WIRE = ("lo", "Loopback", "veth", "docker", "br-", "bond")  # local, or c
 class Sampler:
     """Call it from one thread. With a `target`, the disk, the cgroup and the marked processes are that job's."""
 
-    def __init__(self, target: Run | Path | None = None, poller: GpuPoller | None = None) -> None:
+    def __init__(self, target: Run | Path | None = None, *, with_gpus: bool = True) -> None:
         self.crew = Crew(target) if target else None
-        self._poller = poller or GpuPoller()
+        self.with_gpus = with_gpus
         self._folder = _output_folder(target)
         self._counters: tuple[float, list[int | None]] | None = None
         self._cgroup: tuple[int | None, dict[Path, int]] | None = None  # for which pid, and its limits
@@ -40,7 +40,7 @@ class Sampler:
     def sample(self) -> Sample:
         if crew := self.crew:
             crew.look()
-        load, fact = self.host(0), self._poller.read()
+        load, fact = self.host(0), poll_gpus() if self.with_gpus else None
         gpus = [gpu for gpu in fact.value.gpus if isinstance(gpu, GpuLoad)] if fact and fact.value else []
         pids = {process.pid for gpu in gpus for process in gpu.processes}
         if crew and pids - self._described.keys():
@@ -61,7 +61,7 @@ class Sampler:
         )
 
     def gpus(self) -> Fact[Driver]:
-        return self._poller.read() or observed("timed_out", detail="the NVIDIA driver has not answered yet")
+        return poll_gpus() or observed("timed_out", detail="the NVIDIA driver has not answered yet")
 
     def host(self, seconds: float) -> HostLoad:
         """Blocks for `seconds`. The rates are those since the last call."""

@@ -35,6 +35,13 @@ class GpuLoad(Gpu, kw_only=True, frozen=True, omit_defaults=True):
     slices: list[MigSlice] = field(default_factory=list)
 
     @property
+    def memory(self) -> tuple[int | None, int | None]:
+        """Used and total. Under MIG, where only the slices may be asked, their sums."""
+        if self.memory_total_bytes or not (known := [one for one in self.slices if one.memory_total_bytes]):
+            return self.memory_used_bytes, self.memory_total_bytes
+        return sum(one.memory_used_bytes or 0 for one in known), sum(one.memory_total_bytes or 0 for one in known)
+
+    @property
     def is_ours(self) -> bool:
         return any(process.is_ours for process in self.processes)
 

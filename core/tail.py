@@ -2,50 +2,128 @@
 
 import codecs
 import os
+import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 from .encoding import SAMPLE_BYTES, detect_encoding
+from .logs import decode_line
 
 _LONGEST_LINE = 1 << 16
+_PIECE_BYTES, _PACKED_PIECE_BYTES = 1 << 18, 1 << 15
+_SEAM_BYTES = 64
+_GZIP = 16 + zlib.MAX_WBITS
 
 
 class Tail:
     """Survives a file that does not exist yet, is cut short or is replaced.
 
-    Where more than `backlog` bytes are unread, it jumps to the last `backlog`.
+    Where more than `backlog` bytes are unread, it jumps to the last `backlog`. With None it misses nothing: each call
+    reads a piece, and a line that a bar keeps redrawing comes in parts.
     """
 
-    def __init__(self, path: Path, *, backlog: int) -> None:
+    def __init__(self, path: Path, *, backlog: int | None) -> None:
         self.path = path
-        self.unfinished = ""  # the last line so far, often a progress bar
+        self.position = self.size = 0
+        self.modified: float | None = None  # None: there is no such file
+        self.problem = ""  # why it cannot be read
+        self.restarts = 0
         self._backlog = backlog
-        self._position = 0
         self._inode: int | None = None
-        self._decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._seam = b""  # the last bytes read, by which a file that was cut and has grown again is told
+        self._rest = b""
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._unpacker: zlib._Decompress | None = None
+
+    @property
+    def unfinished(self) -> str:
+        """The last line so far, often a progress bar."""
+        return decode_line(self._rest).rstrip("\ufffd") if self._rest else ""
+
+    @property
+    def is_behind(self) -> bool:
+        return self.position < self.size
 
     def read_lines(self) -> list[str]:
         """The lines completed since the last call."""
         try:
             with self.path.open("rb") as file:
-                info = os.fstat(file.fileno())
-                if info.st_ino != self._inode or info.st_size < self._position or not self._position:
-                    self._start_over(info.st_ino, file.read(SAMPLE_BYTES))
-                start = max(self._position, (info.st_size - self._backlog) // 4 * 4)
-                file.seek(start)
-                data = file.read(self._backlog + 4)
-        except OSError:
+                data = self._rest + new if (new := self._read(file)) else b""
+            self.problem = ""
+        except OSError as error:
+            self.size, self.modified = self.position, None
+            self.problem = "" if isinstance(error, FileNotFoundError) else error.strerror or str(error)
             return []
-        text = self._decoder.decode(data)
-        text = text.partition("\n")[2] if start > self._position else self.unfinished + text
-        self._position = start + len(data)
-        *lines, rest = text.split("\n")
-        self.unfinished = rest[-_LONGEST_LINE:]
-        return [line[-_LONGEST_LINE:] for line in lines]
+        if not data:
+            return []
+        end = data.rfind(b"\n")
+        if self._backlog is None:
+            end = max(end, data.rfind(b"\r", 0, -1))
+        self._rest = data[end + 1 :][-_LONGEST_LINE:]
+        if end < 0:
+            return []
+        try:
+            lines = data[:end].decode().split("\n")
+        except UnicodeDecodeError:
+            lines = list(map(decode_line, data[:end].split(b"\n")))
+        return lines if self._backlog is None else [line[-_LONGEST_LINE:] for line in lines]
 
-    def _start_over(self, inode: int, head: bytes) -> None:
-        self._inode, self._position, self.unfinished = inode, 0, ""
-        encoding = detect_encoding(head) or "utf-8"
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace")
-        if encoding in ("utf-16", "utf-32"):
-            self._position = 2 if encoding == "utf-16" else 4
-            self._decoder.decode(head[: self._position])  # the byte order, which a jump would miss
+    def _read(self, file: BinaryIO) -> bytes:
+        """What is new, as UTF-8."""
+        info = os.fstat(file.fileno())
+        self.size, self.modified = info.st_size, info.st_mtime
+        file.seek(self.position - len(self._seam))
+        if info.st_ino != self._inode or not self.position or file.read(len(self._seam)) != self._seam:
+            self._start_over(info.st_ino, file)
+        if not self.is_behind:
+            return b""
+        if self._unpacker:
+            return self._read_packed(file)
+        start = max(self.position, (self.size - self._backlog) // 4 * 4) if self._backlog else self.position
+        has_jumped, self.position = start > self.position, start
+        data = self._as_utf8(self._take(file, self._backlog + 4 if self._backlog else _PIECE_BYTES))
+        if not has_jumped:
+            return data
+        self._rest = b""
+        return data.partition(b"\n")[2] if b"\n" in data else data.partition(b"\r")[2]
+
+    def _take(self, file: BinaryIO, count: int) -> bytes:
+        file.seek(self.position)
+        data = file.read(count)
+        self.position += len(data)
+        self._seam = data[-_SEAM_BYTES:] or self._seam
+        self.size = self.size if data else self.position
+        return data
+
+    def _read_packed(self, file: BinaryIO) -> bytes:
+        text = b""
+        while self._unpacker and self.is_behind and (self._backlog or not text):
+            packed = self._take(file, _PACKED_PIECE_BYTES)
+            try:
+                while packed:
+                    text += self._unpacker.decompress(packed)
+                    packed = self._unpacker.unused_data
+                    if self._unpacker.eof:
+                        self._unpacker = zlib.decompressobj(_GZIP)
+            except zlib.error:  # what came before the damage is still the log
+                self.position, self._seam = self.size, b""
+            if self._backlog and len(text) > 2 * self._backlog:
+                self._rest, text = b"", text[-self._backlog :].partition(b"\n")[2]
+        return self._as_utf8(text)
+
+    def _as_utf8(self, data: bytes) -> bytes:
+        # Cutting a file under a writer leaves a run of NUL where its text was.
+        return (self._decoder.decode(data).encode(errors="replace") if self._decoder else data).replace(b"\0", b"")
+
+    def _start_over(self, inode: int, file: BinaryIO) -> None:
+        self.restarts += self.position > 0
+        self._inode, self.position, self._seam, self._rest = inode, 0, b"", b""
+        file.seek(0)
+        head = file.read(SAMPLE_BYTES)
+        self._unpacker = zlib.decompressobj(_GZIP) if head.startswith(b"\x1f\x8b") else None
+        encoding = None if self._unpacker else detect_encoding(head.replace(b"\0" * 8, b""))
+        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding not in (None, "utf-8") else None
+        if self._decoder and encoding in ("utf-16", "utf-32"):
+            self.position = 2 if encoding == "utf-16" else 4
+            self._seam = head[: self.position]
+            self._decoder.decode(self._seam)  # the byte order, which a jump would miss

@@ -1,95 +1,124 @@
 """Look at a run or a log, again and again, reading only what is new."""
 
+import re
+import time
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .encoding import SAMPLE_BYTES
 from .errors import UserError
+from .logs import open_logs
 from .plans import Plan
-from .progress import Progress, ProgressTracker
+from .progress import Progress, Training
 from .runs import Run, Status, current_run, find_run, run_named
+from .series import Points
+from .sources import Source
 from .storage import absolute
-from .tail import Tail
 from .text import last_drawn
 
-_LOG_BACKLOG = 2 << 20
-_METRICS_BACKLOG = 16 << 20
-_MOST_NEW_LINES = 1000
+MOST_NEW_LINES = 5000
+_HISTORY_SECONDS = 0.2  # in one look
 _RESULT_CHARACTERS = 4000
 
 
 class Snapshot(Struct, kw_only=True, frozen=True):
-    progress: Progress
-    losses: list[tuple[int, float]]
+    training: Training  # of the latest stage that trains
     new_lines: list[str]
     unfinished_line: str = ""
+    last_output: float | None = None  # None: there is no log yet
+    problem: str = ""  # why the log cannot be read
+    fraction_read: float = 1.0  # of the history
+    unread_steps: tuple[int, int] | None = None  # between which the curves have a gap for now
     plan: Plan | None = None  # None, like the rest, for a bare log
     status: Status | None = None
+    stage: str = ""  # the one that `training` is of
     result: str = ""
 
+    @property
+    def progress(self) -> Progress:
+        return self.training.progress
 
-class _Source:
-    """One stage's output, or someone else's log."""
-
-    def __init__(self, log: Path, metrics: Path | None = None) -> None:
-        self.tracker = ProgressTracker()
-        self.log = Tail(log, backlog=_LOG_BACKLOG)
-        self._metrics = Tail(metrics, backlog=_METRICS_BACKLOG) if metrics else None
-
-    def read(self) -> list[str]:
-        for line in self._metrics.read_lines() if self._metrics else []:
-            self.tracker.read_metric(line)
-        lines = self.log.read_lines()
-        # Of the unfinished line, only a bar's redraws: a number may still be missing digits.
-        bar = self.log.unfinished if self.log.unfinished.rstrip().endswith("]") else ""
-        for line in [*lines, bar]:
-            self.tracker.read_log_line(line)
-        return [last_drawn(line) for line in lines[-_MOST_NEW_LINES:]]
+    @property
+    def losses(self) -> list[tuple[int, float]]:
+        return self.training.curves.get("loss", Points()).pairs()
 
 
 class Watcher:
-    def __init__(self, target: Run | Path) -> None:
+    def __init__(self, target: Run | Path, pattern: re.Pattern[str] | None = None, *, keeps_all: bool = False) -> None:
         self.target = target
+        self._pattern, self._keeps_all = pattern, keeps_all
         self._plan = target.plan() if isinstance(target, Run) else None
-        self._sources = {} if isinstance(target, Run) else {"": _Source(target)}
+        self._sources = {} if isinstance(target, Run) else {"": Source(target, None, pattern, keeps_all=keeps_all)}
         self._finished: dict[str, float | None] = {}
+        self._newest = ""  # the stage that wrote last
 
     def poll(self) -> Snapshot:
-        status = None
-        lines: list[str] = []
-        if isinstance(self.target, Run):
-            status = self.target.status()
+        status = self.target.status() if isinstance(self.target, Run) else None
+        if isinstance(self.target, Run) and status:
             lines = self._read_stages(self.target, status)
         else:
-            lines = self._sources[""].read()
-        sources = list(self._sources.values())
-        training = [source.tracker for source in sources if source.tracker.losses]
-        tracker = training[-1] if training else sources[-1].tracker if sources else ProgressTracker()
-        progress = replace(tracker.progress)
-        if status and not status.is_live and status.state != "succeeded":
-            progress.eta_seconds = None
+            lines = self._read(self._sources[""])
+        stages = {name: source.training() for name, source in self._sources.items()}
+        stage = next((name for name in reversed(stages) if "loss" in stages[name][0].curves), self._newest)
+        training, unread = stages.get(stage, (Training(progress=Progress()), None))
+        if status and not _is_on_its_way(status, stage) and not training.is_finished:
+            training = replace(training, progress=replace(training.progress, eta_seconds=None))
+        newest = self._sources.get(self._newest)
         return Snapshot(
-            progress=progress,
-            losses=list(tracker.losses),
-            new_lines=lines[-_MOST_NEW_LINES:],
-            unfinished_line=last_drawn(sources[-1].log.unfinished) if sources else "",
+            training=training,
+            new_lines=lines[-MOST_NEW_LINES:],
+            unfinished_line=last_drawn(newest.log.unfinished) if newest else "",
+            last_output=newest.last_output if newest else None,
+            problem=newest.log.problem if newest else "",
+            fraction_read=min((source.fraction_read for source in self._sources.values()), default=1.0),
+            unread_steps=unread,
             plan=self._plan,
             status=status,
+            stage=stage,
             result=read_result(self._plan) if self._plan and status and status.state == "succeeded" else "",
         )
+
+    def read_through(self, patience: float | None = None) -> Snapshot:
+        """Look until all is read; or, after `patience` seconds, until the latest step and loss are known."""
+        began, lines = time.monotonic(), list[str]()
+        while True:
+            snapshot = self.poll()
+            lines = [*lines, *snapshot.new_lines][-MOST_NEW_LINES:]
+            is_enough = patience is not None and time.monotonic() - began >= patience
+            if snapshot.fraction_read == 1 or (is_enough and snapshot.progress.loss is not None):
+                return replace(snapshot, new_lines=lines)
+
+    def trainings(self) -> dict[str, Training]:
+        """By stage, as far as they have been read."""
+        return {name: source.training()[0] for name, source in self._sources.items()}
+
+    def _read(self, source: Source) -> list[str]:
+        restarts, lines = source.log.restarts, source.read(_HISTORY_SECONDS)[-MOST_NEW_LINES:]
+        note = ["── the file was cut short or replaced ──"] if source.log.restarts != restarts else []
+        return [*note, *(line if line.isprintable() else last_drawn(line) for line in lines)]
 
     def _read_stages(self, run: Run, status: Status) -> list[str]:
         lines = []
         for stage in status.stages:
-            if stage.started is None or (stage.ended and self._finished.get(stage.name) == stage.ended):
+            if stage.started is None:
+                continue
+            self._newest = stage.name
+            if stage.ended and self._finished.get(stage.name) == stage.ended:
                 continue
             if stage.name not in self._sources:
-                self._sources[stage.name] = _Source(run.log(stage.name), run.metrics(stage.name))
+                paths = run.log(stage.name), run.metrics(stage.name)
+                self._sources[stage.name] = Source(*paths, self._pattern, keeps_all=self._keeps_all)
                 lines.append(f"── {stage.name} ──")
-            lines += self._sources[stage.name].read()
-            self._finished[stage.name] = stage.ended
+            source = self._sources[stage.name]
+            lines += self._read(source)
+            self._finished[stage.name] = stage.ended if source.fraction_read == 1 else None
         return lines
+
+
+def _is_on_its_way(status: Status, stage: str) -> bool:
+    return status.is_live and any(one.name == stage and one.state == "running" for one in status.stages)
 
 
 def read_result(plan: Plan) -> str:
@@ -100,13 +129,28 @@ def read_result(plan: Plan) -> str:
         return ""
 
 
-def find_target(name: str | None) -> Run | Path | None:
+def find_target(name: str | None, *, may_come_later: bool = False) -> Run | Path | None:
     """What `watch NAME` means: a run or a log. With no name, the current run if there is one."""
     if not name:
         return current_run()
     path = absolute(name)
     if path.is_file():
+        _require_text(path)
         return path
-    if run_named(name) is None and (path.is_dir() or path.suffix or path.parent != Path.cwd()):
-        raise UserError(f"{name} is neither a log file nor a run.")
+    if run_named(name) is None and (path.exists() or path.suffix or path.parent != Path.cwd()):
+        if path.exists():
+            raise UserError(f"{name} is neither a log file nor a run.")
+        if may_come_later:
+            return path
+        raise UserError(f"{name} is neither a log file nor a run. To wait for it to appear, add --follow.")
     return find_run(name)
+
+
+def _require_text(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            is_blank = not file.read(SAMPLE_BYTES).strip(b"\0 \t\r\n\xef\xbb\xbf\xff\xfe")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if not is_blank:
+        next(iter(open_logs(str(path))[0].chunks), None)  # it refuses what is no log

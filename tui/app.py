@@ -1,5 +1,7 @@
 """The wizard: six steps under a row of tabs."""
 
+import os
+import sys
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,6 +13,7 @@ from textual.widgets import ContentSwitcher, Footer, Input, Label, Tab, Tabs
 
 from ..core.runs import Run, run_to_reopen
 from .background import Job
+from .monitoring import WatchOptions
 from .steps.base import Choices, GoTo, Step
 from .steps.diagnose import DiagnoseStep
 from .steps.explain import ExplainStep
@@ -21,6 +24,7 @@ from .steps.python import PythonsFound, PythonStep
 from .widgets.dialogs import Help
 
 STEPS = ("python", "diagnose", "fix", "pipeline", "monitor", "explain")
+_SWITCH_SECONDS = 0.0005  # how long a thread that is parsing a log may keep the screen's thread waiting, each time
 
 
 class _StepTabs(Tabs, can_focus=False):
@@ -39,17 +43,11 @@ class Wizard(App[None]):
     ContentSwitcher { height: 1fr; }
     .-wide #report, .-wide RunView .bottom { layout: horizontal; }
     .-wide #findings { width: 45%; height: 100%; max-height: 100%; }
-    .-wide #details, .-wide RunView .outcome, .-wide LogPane { width: 1fr; height: 100%; }
-    .-narrow.-short MonitorStep RunView.-ended LogPane { display: none; }
-    .-narrow.-short MonitorStep RunView.-ended.-log-only LogPane { display: block; }
-    .-short MonitorStep RunView.-failed #gauges, .-short MonitorStep RunView.-failed #progress { display: none; }
-    .-short MonitorStep RunView.-ended .bottom { height: 9; }
-    .-short MonitorStep RunView.-failed .bottom, .-short MonitorStep RunView.-ended.-log-only .bottom { height: 1fr; }
-    .-narrow.-short MonitorStep RunView.-failed LogPane { display: block; }
+    .-wide #details, .-wide RunView .outcome, .-wide RunView LogPane { width: 1fr; height: 100%; }
     .-wide #panes { layout: horizontal; }
-    .-wide #account, .-wide LogViewer { width: 1fr; height: 100%; }
-    .-narrow.-short LogViewer, .-narrow.-short ExplainStep.-evidence #account { display: none; }
-    .-narrow.-short ExplainStep.-evidence LogViewer { display: block; }
+    .-wide #account, .-wide #panes LogViewer { width: 1fr; height: 100%; }
+    .-narrow.-short #panes LogViewer, .-narrow.-short ExplainStep.-evidence #account { display: none; }
+    .-narrow.-short ExplainStep.-evidence #panes LogViewer { display: block; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         *(Binding(str(number), f"go('{step}')", show=False) for number, step in enumerate(STEPS, 1)),
@@ -69,8 +67,12 @@ class Wizard(App[None]):
         watch: Run | Path | None = None,
         explain: tuple[str, ...] = (),
         here: bool = False,
+        watch_options: WatchOptions | None = None,
     ) -> None:
         super().__init__()
+        self._watch_options = watch_options or WatchOptions()
+        if _has_light_background():
+            self.theme = "textual-light"
         self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]
         self.VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]
         self.choices = Choices(python=python, watching=watch, to_explain=explain, log_is_from_here=here)
@@ -84,11 +86,14 @@ class Wizard(App[None]):
             tabs = (Tab(f"{number} {step.capitalize()}", id=f"tab-{step}") for number, step in enumerate(STEPS, 1))
             yield _StepTabs(*tabs, active=f"tab-{self.step}")
         with ContentSwitcher(initial=self.step):
-            for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep, MonitorStep, ExplainStep):
+            for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep):
                 yield kind(self.choices)
+            yield MonitorStep(self.choices, self._watch_options)
+            yield ExplainStep(self.choices)
         yield Footer()
 
     def on_mount(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._enter()
         if self._may_reopen:
             Job(self._current(), self._current().show_problem).once(_run_left_open, self._reopen)
@@ -149,3 +154,8 @@ class Wizard(App[None]):
 def _run_left_open() -> tuple[Run, bool] | None:
     run = run_to_reopen()
     return (run, run.plan().kind == "build") if run else None
+
+
+def _has_light_background() -> bool:
+    """Some terminals say so, as "text;background" in ANSI's colours."""
+    return "TEXTUAL_THEME" not in os.environ and os.environ.get("COLORFGBG", "").endswith((";7", ";15"))

@@ -3,7 +3,6 @@
 Everything here builds Text objects, so that outside text is never read as markup.
 """
 
-import math
 import os
 import shutil
 import time
@@ -16,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..checks.findings import Evidence, Finding
+from ..core.durations import duration as duration
 from ..core.facts import Gpu
 from ..core.plans import Plan, step_commands
 from ..core.progress import Progress
@@ -125,16 +125,6 @@ def plan_details(plan: Plan, shell: Shell) -> RenderableType:
         lines += [plain(line, {"+": "green", "-": "red"}.get(line[:1], "dim")) for line in step.diff.splitlines()]
         parts.append(Padding(Text("\n", overflow="fold").join(lines), (0, 0, 0, 3)) if lines else Group())
     return Group(*parts)
-
-
-def duration(seconds: float) -> str:
-    if not math.isfinite(seconds):
-        return "?"
-    minutes, rest = divmod(max(0, round(seconds)), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
 def progress_text(progress: Progress) -> Text:

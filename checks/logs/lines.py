@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from msgspec import Struct
 
@@ -122,6 +123,16 @@ class _PrefixReader:
 
 # A whole log may be indented, as in Markdown or in pip's output, with its prefixes.
 _INDENTED = re.compile(r"\s+(?=\[(?:rank|default)\d+\]:|\[\d+,\d+\]<)")
+
+
+@cache
+def _plain_reader() -> _PrefixReader:
+    return _PrefixReader([])
+
+
+def read_line(text: str) -> Line:
+    """One line by itself, and so by the well-known prefixes only."""
+    return _plain_reader().read(0, text)
 
 
 def _heads(text: str) -> bool:

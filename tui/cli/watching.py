@@ -1,45 +1,110 @@
 """`watch`."""
 
+import sys
+from typing import TYPE_CHECKING
+
 import click
 
-from .output import FINE, at_terminal, console, json_option, print_json
-from .running import open_wizard
+from ...core.errors import UserError
+from .output import FINE, at_terminal, json_option, print_json, tell
 
-_GPU_PATIENCE_SECONDS = 10
+if TYPE_CHECKING:
+    import re
+    from pathlib import Path
+
+    from ...core.runs import Run
+    from ..monitoring import WatchOptions
 
 
 @click.command()
 @click.argument("name", metavar="[RUN|LOG]", required=False)
+@click.option("--pattern", metavar="REGEX", help="Read progress by its named groups: step, total_steps, loss, ...")
+@click.option("--compare", metavar="RUN|LOG", help="Lay its curves over this one's.")
+@click.option("--notify", metavar="COMMAND", help="Call it on an alert and at the end, with $TRAINWRIGHT_MESSAGE set.")
+@click.option("--bell", is_flag=True, help="Ring on an alert and at the end.")
+@click.option(
+    "--silence",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True),
+    help="Alert after this long without output. Default: by the job's own pace, and at least 120.",
+)
+@click.option("--follow", is_flag=True, help="Print plain lines until the end, even at a terminal.")
+@click.option("--once", is_flag=True, help="Print how it stands, and leave.")
+@click.option("--csv", "csv_name", metavar="FILE", help="Export every step's metrics, and leave. - is standard output.")
 @json_option
-def watch(name: str | None, as_json: bool) -> int:
-    """Open the monitor on a run or a log. With --json or without a terminal, print one snapshot.
+def watch(
+    name: str | None,
+    pattern: str | None,
+    compare: str | None,
+    notify: str | None,
+    bell: bool,
+    silence: float | None,
+    follow: bool,
+    once: bool,
+    csv_name: str | None,
+    as_json: bool,
+) -> int:
+    """Open the monitor on a run or a log. Without a terminal, print progress lines for as long as the job goes on.
 
     Example: trainwright watch train.log
     """
-    from ...core.facts import present
-    from ...core.observe.driver import probe_driver
-    from ...core.progress import Progress
-    from ...core.runs import Run
-    from ...core.watching import Watcher, find_target
-    from ..render import gpu_line, progress_text
-    from .following import exit_code, report_status, status_fields
+    from ...core.formats.stated import compile_pattern
+    from ...core.watching import find_target
+    from ..monitoring import WatchOptions
+    from .plain_watching import print_look, print_progress
 
-    target = find_target(name)
-    if at_terminal() and not as_json:
-        return open_wizard(step="monitor", watch=target)
-    snapshot = Watcher(target).poll() if target else None
-    progress = snapshot.progress if snapshot else Progress()
-    state = snapshot.status if snapshot else None
-    driver = present(probe_driver(_GPU_PATIENCE_SECONDS))
-    gpus = driver.gpus if driver else []
+    leaves = once or as_json or csv_name is not None
+    if leaves and (follow or notify or bell):
+        raise UserError("--follow, --notify and --bell keep watching, which --once, --json and --csv do not.")
+    has_screen = at_terminal() and not (leaves or follow)
+    if compare and not has_screen:
+        raise UserError("--compare draws plots, and so needs the screen. For figures, export each with --csv.")
+    waits = follow or bell or notify is not None
+    target = find_target(name, may_come_later=has_screen or waits)
+    options = WatchOptions(
+        pattern=compile_pattern(pattern) if pattern is not None else None,
+        compare=find_target(compare) if compare else None,
+        notify=notify,
+        bell=bell,
+        silence_seconds=silence,
+    )
+    if csv_name is not None:
+        return _export(target, options.pattern, csv_name, as_json)
+    if has_screen:
+        return _open_monitor(target if name else None, options)
+    if leaves or target is None:
+        return print_look(target, options, as_json)
+    return print_progress(target, options, waits=waits)
+
+
+def _open_monitor(target: "Run | Path | None", options: "WatchOptions") -> int:
+    from ...core.runs import list_runs
+    from ..app import Wizard
+    from ..render import program
+
+    app = Wizard(step="monitor", watch=target, watch_options=options)
+    app.run()
+    for run in (run for run, status in list_runs() if status.is_live):
+        tell(f"Run {run.id} goes on. Come back to it with: {program()} watch {run.id}")
+    return app.return_code or FINE
+
+
+def _export(target: "Run | Path | None", pattern: "re.Pattern[str] | None", name: str, as_json: bool) -> int:
+    from ...core.export import read_all_metrics, save_csv, write_csv
+    from ...core.runs import find_run
+    from ...core.storage import absolute
+
+    if name == "-" and as_json:
+        raise UserError("Standard output cannot hold both the CSV and the JSON. Name a file for --csv.")
+    stages = read_all_metrics(target or find_run(None), pattern)
+    if name == "-":
+        write_csv(stages, sys.stdout)
+        return FINE
+    rows = save_csv(stages, absolute(name))
+    tell(f"Wrote {rows:,} rows to {name}.")
     if as_json:
-        fields = status_fields(target, state) if isinstance(target, Run) and state else {}
-        print_json({**fields, "progress": progress, "gpus": gpus})
-    else:
-        if isinstance(target, Run) and state:
-            report_status(target, state, as_json=False)
-        console().print(progress_text(progress) or "No training progress yet.", *map(gpu_line, gpus), sep="\n")
-    return exit_code(state) if state else FINE
+        print_json({"csv": str(absolute(name)), "rows": rows})
+    return FINE
 
 
 COMMANDS = (watch,)

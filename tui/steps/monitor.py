@@ -1,140 +1,311 @@
 """Step 5: watch a run, or someone else's log."""
 
+import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from rich.text import Text
-from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal
-from textual.events import Resize
 from textual.widgets import Static
 
 from ...checks.findings import first_recipe
-from ...core.progress import Progress
+from ...core.export import read_all_metrics, save_csv
+from ...core.machine_watching import MachineWatcher
+from ...core.notifying import Event, call_command
+from ...core.progress import Training
 from ...core.runs import Run, Status, current_run, list_runs
-from ...core.watching import Snapshot
+from ...core.trends import Machine
+from ...core.watching import Snapshot, Watcher
 from ..background import Job
-from ..render import bar, progress_text
-from ..widgets.dialogs import RunPicker
-from ..widgets.log_pane import LogPane
-from ..widgets.loss_plot import LossPlot
-from ..widgets.resources import Resources
-from ..widgets.run_view import RunView
+from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions
+from ..render import short_path
+from ..widgets.dashboard import Dashboard, View
+from ..widgets.dialogs import MonitorHelp, RunPicker
+from ..widgets.run_control import RunControl
 from .base import Choices, Step
+
+_ON_PLOT = {
+    "m": "next_metric",
+    "y": "log_scale",
+    "w": "smooth",
+    "plus,equals_sign": "zoom(2)",
+    "minus": "zoom(0.5)",
+    "left": "pan(-1)",
+    "right": "pan(1)",
+}
+_ON_LOG = {"slash": "search", "k": "choose_rank", "z": "fold", "n": "next(1)", "N": "next(-1)"}
+_MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}
 
 
 class MonitorStep(Step):
-    DEFAULT_CSS = """
-    MonitorStep #progress { height: 1; text-wrap: nowrap; }
-    MonitorStep #gauges { height: 3fr; }
-    MonitorStep RunView .bottom { height: 2fr; }
-    MonitorStep LossPlot { width: 1fr; }
-    MonitorStep Resources { width: 30%; min-width: 32; max-width: 60; }
-    MonitorStep RunView.-log-only #gauges { display: none; }
-    """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "stop", "Stop"),
         Binding("f", "fix", "Fix"),
         Binding("e", "explain", "Explain"),
         Binding("r", "resume", "Resume"),
         Binding("l", "toggle_log", "Log"),
+        Binding("p", "view('plots')", "Plots"),
+        Binding("g", "view('gpus')", "GPUs"),
         Binding("o", "pick", "Runs"),
+        Binding("f1,question_mark", "help", "Help", key_display="F1"),
+        Binding("a", "view('alerts')", show=False),
+        Binding("escape", "back", show=False),
+        Binding("j", "first_cause", show=False),
+        Binding("home", "start_of_log", show=False),
+        Binding("end", "end_of_log", show=False),
+        Binding("c", "compare", show=False),
+        Binding("x", "export", show=False),
+        Binding("h", "switch_machine", show=False),
+        Binding("b", "bell", show=False),
+        Binding("t", "app.toggle_dark", show=False),
+        *(Binding(key, f"on_plot('{action}')", show=False) for key, action in _ON_PLOT.items()),
+        *(Binding(key, f"on_log('{action}')", show=False) for key, action in _ON_LOG.items()),
+        *(Binding(key, f"move({rows})", show=False) for key, rows in _MOVES.items()),
     ]
     needs_python = False
     can_focus = True
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: Choices, options: WatchOptions | None = None) -> None:
         super().__init__(choices, id="monitor")
-        self.snapshot: Snapshot | None = None
-        self._job = Job(self, self.show_problem)
-        self._plot, self._resources, self._progress = LossPlot(), Resources(), Static(id="progress")
-        gauges = Horizontal(self._plot, self._resources, id="gauges")
-        self._view = RunView(self._progress, gauges, on_snapshot=self._show, on_error=self.show_problem)
+        self.options = options or WatchOptions()
+        self.look: Look | None = None
+        self._board = Dashboard(self.show_problem)
+        self._control = RunControl(self, self.show_problem)
+        self._job, self._look_job, self._machine_job, self._runs_job, self._compare_job, self._export_job = (
+            Job(self, self.show_problem) for _ in range(6)
+        )
+        self._target: Run | Path | None = None
+        self._is_watching = self._was_going = self._was_chosen = False
+        self._machines: MachineWatcher | None = None
+        self._wants_record: bool | None = None  # None: as suits the run
         self._offered: tuple[object, ...] = ()
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self.look.snapshot if self.look else None
 
     def compose(self) -> ComposeResult:
         yield Static(classes="problem")
-        yield self._view
+        yield self._board
 
     def enter(self) -> None:
-        self._resources.start()
         self.focus()
-        if self.choices.watching:
-            self._watch(self.choices.watching)
-        else:
-            self._job.once(current_run, self._watch)
+        if other := self.options.compare:
+            self.options.compare = None
+            self._compare(other)
+        if not (self._is_watching and self.choices.watching == self._target):
+            if self.choices.watching:
+                self._watch(self.choices.watching)
+            else:
+                self._job.once(current_run, partial(self._watch, was_chosen=False))
+        self._runs_job.stream(_live_runs, self._note_live_runs)
 
     def leave(self) -> None:
-        self._resources.stop()
-        self._view.follow(None)
+        self._runs_job.abandon()
+        if not (self.options.bell or self.options.notify):  # else it goes on, to tell of an alert
+            self._is_watching = False
+            for job in (self._job, self._look_job, self._machine_job):
+                job.abandon()
 
-    def _watch(self, target: Run | Path | None) -> None:
-        self.choices.watching, self.snapshot = target, None
+    def _watch(self, target: Run | Path | None, *, was_chosen: bool = True) -> None:
+        self.choices.watching = self._target = target
+        self.look, self._wants_record, self._machines = None, None, None
+        self._is_watching, self._was_going, self._was_chosen = True, False, was_chosen
         self.show_problem()
-        self._progress.update("")
-        self._plot.show([], None)
-        self._view.follow(target)
+        self._board.follow(target)
+        self._look_job.abandon()
+        self._machine_job.once(partial(MachineWatcher, target), self._start)
+        self.refresh_bindings()
 
-    def _show(self, snapshot: Snapshot) -> None:
-        before, self.snapshot, progress = self.snapshot, snapshot, snapshot.progress
-        if before is None or before.progress != progress:
-            self._show_progress()
-        self._plot.show(snapshot.losses, progress.total_steps)
-        offered = (self._view.target, snapshot.status and snapshot.status.state, len(self._view.findings))
-        if offered != self._offered:
+    def _start(self, machines: MachineWatcher) -> None:
+        self._machines, target = machines, self._target
+        self._machine_job.repeat(machines.poll, lambda _: self._show_machine(), SAMPLE_SECONDS)
+        if target:
+            self._look_job.stream(lambda: Monitor(target, machines, self.options).looks(), self._show)
+
+    def _note_live_runs(self, runs: list[Run]) -> None:
+        others = [run for run in runs if run != self._target]
+        if others and self._is_watching and self._target is None:
+            self._watch(others[0])
+        else:
+            self._board.note = f"{len(others)} more running · o" if others else ""
+
+    def _show(self, look: Look) -> None:
+        self.look, status = look, look.snapshot.status
+        self._board.show(look)
+        # An old run that is only being looked at rings no bell.
+        self._was_going = self._was_going or (
+            status.is_live if status else look.has_writer or not look.snapshot.training.is_finished
+        )
+        for event in look.events if self._was_going else []:
+            self._announce(event)
+        if (offered := (status and status.state, first_recipe(look.errors))) != self._offered:
             self._offered = offered
             self.refresh_bindings()
-            if isinstance(self._view.target, Run) and not self._view.is_live:
-                self._view.target.mark_seen()
+            self._show_machine()
+        if isinstance(self._target, Run) and any(event.kind == "end" for event in look.events) and self.display:
+            self._target.mark_seen()
 
-    @on(Resize)
-    def _show_progress(self) -> None:
-        progress = self.snapshot.progress if self.snapshot else Progress()
-        figures = progress_text(progress)
-        if progress.step is not None and progress.total_steps:
-            # In tens, so that the bar keeps its width while the figures change theirs.
-            width = max(0, min(60, (self.size.width - max(figures.cell_len, 52) - 2) // 10 * 10))
-            figures = Text.assemble(bar(progress.step / progress.total_steps, width, "green"), " ", figures)
-        self._progress.update(figures, layout=False)
+    def _show_machine(self) -> None:
+        if self._machines:
+            self._board.show_machine(self._chosen_machine(self._machines))
+
+    def _chosen_machine(self, machines: MachineWatcher) -> Machine | None:
+        status = self.snapshot.status if self.snapshot else None
+        is_elsewhere = status and status.is_live and not status.is_local
+        has_failed = status and status.state in ("failed", "lost") and self._was_chosen
+        wanted = is_elsewhere or has_failed if self._wants_record is None else self._wants_record
+        return (machines.recorded if wanted else None) or machines.live
+
+    def _announce(self, event: Event) -> None:
+        def called(problem: str) -> None:
+            if problem:
+                self.notify(problem, severity="warning", markup=False)
+
+        if self.options.bell:
+            self.app.bell()
+        if command := self.options.notify:
+            Job(self, self.show_problem).once(partial(call_command, command, event), called)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        status = self._view.status
+        status = self.snapshot.status if self.snapshot else None
         allowed = {
             "stop": bool(status and (status.is_live or status.orphans)),
             "resume": bool(status and status.state in ("stopped", "failed", "lost")),
-            "explain": self._view.target is not None,
-            "fix": first_recipe(self._view.findings) is not None,
+            "fix": self.look is not None and first_recipe(self.look.errors) is not None,
         }
-        return allowed.get(action, True)
+        return allowed.get(action, self._target is not None or action in ("pick", "help", "move", "bell"))
 
     def action_stop(self) -> None:
-        self._view.ask_to_stop()
+        if isinstance(self._target, Run):
+            self._control.ask_to_stop(self._target, is_stopping=bool(self.look and self.look.is_stopping))
 
     def action_resume(self) -> None:
-        self._view.resume()
+        if isinstance(self._target, Run):
+            self._control.resume(self._target, self._watch)
 
     def action_fix(self) -> None:
         if self.snapshot and self.snapshot.plan and self.snapshot.plan.python:
             self.choices.python, self.choices.new_venv = self.snapshot.plan.python, None
-        self.choices.recipe = first_recipe(self._view.findings)
+        self.choices.recipe = first_recipe(self.look.errors if self.look else [])
         self.go_to("fix")
 
     def action_explain(self) -> None:
-        target = self._view.target
+        target = self._target
         self.choices.to_explain = (str(target.folder if isinstance(target, Run) else target),)
         self.go_to("explain")
 
+    def action_view(self, view: View) -> None:
+        self._board.switch_to("all" if view == self._board.view else view)
+
     def action_toggle_log(self) -> None:
-        self._view.toggle_class("-log-only")
-        (self.query_one(LogPane) if self._view.has_class("-log-only") else self).focus()
+        self.action_view("log")
+
+    def action_back(self) -> None:
+        if not self._board.browser.close():
+            self._board.switch_to("all")
+
+    async def action_on_plot(self, action: str) -> None:
+        await self._board.plot.run_action(action)
+
+    async def action_on_log(self, action: str) -> None:
+        if action != "fold":
+            self._board.switch_to("log")
+        await self._board.browser.run_action(action)
+
+    def action_move(self, rows: int) -> None:
+        self._board.move(rows)
+
+    def action_first_cause(self) -> None:
+        self._board.switch_to("log")
+        self._board.browser.go_to_cause(self.look.errors if self.look else [])
+
+    def action_start_of_log(self) -> None:
+        self._board.switch_to("log")
+        self._board.browser.go_to_start()
+
+    def action_end_of_log(self) -> None:
+        self._board.browser.pane.action_move(10**6)
+
+    def action_help(self) -> None:
+        self.app.push_screen(MonitorHelp())
+
+    def action_bell(self) -> None:
+        self.options.bell = not self.options.bell
+        self.notify("The bell rings on an alert and at the end." if self.options.bell else "The bell is off.")
+
+    def action_switch_machine(self) -> None:
+        shown = self._board.resources.machine
+        if not (self._machines and self._machines.recorded):
+            self.notify("Only trainwright's own runs record their machine, and this has no such record.")
+            return
+        self._wants_record = not (shown and shown.is_recorded)
+        self._show_machine()
+
+    def action_export(self) -> None:
+        def export(target: Run | Path) -> str:
+            path = Path.cwd() / f"{_name(target)}-metrics-{time.strftime('%H%M%S')}.csv"
+            return (
+                f"Wrote {save_csv(read_all_metrics(target, self.options.pattern), path):,} rows to {short_path(path)}"
+            )
+
+        if self._target:
+            self._export_job.once(partial(export, self._target), lambda words: self.notify(words, markup=False))
+
+    def action_compare(self) -> None:
+        def pick(runs: list[tuple[Run, Status]]) -> None:
+            if others := [(run, status) for run, status in runs if run != self._target]:
+                picker = RunPicker(others, title="Compare with")
+                self.app.push_screen(picker, lambda run: self._compare(run) if run else None)
+            else:
+                self.notify("There is no other run. To compare with a log, start with --compare LOG.")
+
+        if self._board.plot.view.other:
+            self._board.plot.lay_over("", None)
+        else:
+            self._job.once(list_runs, pick)
+
+    def _compare(self, other: Run | Path) -> None:
+        def read() -> Training:
+            watcher = Watcher(other, self.options.pattern)
+            latest = watcher.read_through().training
+            same_stage = watcher.trainings().get(self.snapshot.stage) if self.snapshot else None
+            return same_stage if same_stage and same_stage.curves else latest
+
+        def lay_over(training: Training) -> None:
+            if training.curves:
+                self._board.plot.lay_over(_name(other), training)
+            else:
+                self.notify(f"{_name(other)} has no curves to compare with.", markup=False)
+
+        self._compare_job.once(read, lay_over)
 
     def action_pick(self) -> None:
         def pick(runs: list[tuple[Run, Status]]) -> None:
             if runs:
-                self.app.push_screen(RunPicker(runs), lambda run: self._watch(run) if run else None)
+                picker = RunPicker(runs, offers_control=True)
+                self.app.push_screen(picker, lambda run: self._open(run, picker.action) if run else None)
             else:
                 self.notify("There are no runs yet.")
 
         self._job.once(list_runs, pick)
+
+    def _open(self, run: Run, action: str) -> None:
+        self._watch(run)
+        if action == "stop":
+            self._control.ask_to_stop(run)
+        elif action == "resume":
+            self._control.resume(run, self._watch)
+
+
+def _name(target: Run | Path) -> str:
+    return target.id if isinstance(target, Run) else target.name
+
+
+def _live_runs() -> Iterator[list[Run]]:
+    while True:
+        began = time.monotonic()
+        yield [run for run, status in list_runs() if status.is_live]
+        time.sleep(max(3 * LOOK_SECONDS, 500 * (time.monotonic() - began)))  # there may be thousands

@@ -1,5 +1,6 @@
 """The help screen, and small questions."""
 
+import time
 from typing import ClassVar, TypeVar
 
 from rich.console import Group
@@ -13,7 +14,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, OptionList, Static
 
 from ...core.runs import Run, Status
-from ..render import run_line
+from ..render import duration, run_line
 
 Answer = TypeVar("Answer")
 
@@ -22,7 +23,7 @@ _STEPS = {
     "2 Diagnose": "Worst first. f fixes, c copies, r repeats, d runs deep tests.",
     "3 Fix": "Choose a recipe, read its plan, and run it if you agree.",
     "4 Pipeline": "Pick data and a preset, and launch.",
-    "5 Monitor": "s stops, r resumes, o opens another run, l shows the log.",
+    "5 Monitor": "Curves, GPUs, alerts and the log. F1 there lists its keys.",
     "6 Explain": "Open or paste a failure log. n steps through the evidence.",
 }
 _KEYS = {
@@ -31,6 +32,22 @@ _KEYS = {
     "Enter": "Take the marked choice, or the step's main action.",
     "Tab": "Move between the parts of a step. The mouse works too.",
     "→": "In a path, accept the suggested completion.",
+    "q, Ctrl+C": "Quit. A run goes on, and is shown when you come back.",
+}
+_MONITOR_KEYS = {
+    "l, p, g, a": "Only the log, the plots, the GPUs or the alerts. Esc shows all.",
+    "m": "The next metric as the large plot.",
+    "y, w": "Log scale; smoothing, in two strengths.",
+    "+ -, ← →": "Zoom in on the latest steps and out again; pan.",
+    "c, x": "Lay another run over, or take it off; export all as CSV.",
+    "/, n, N": "Search the whole log; the next and the previous match.",
+    "j, e, f": "Jump to the first cause; explain it; fix it.",
+    "k, z": "Only one rank's lines; fold or unfold repeats and noise.",
+    "↑ ↓, End": "Scroll; follow again. Home goes to the log's start.",
+    "h": "The machine as the run recorded it, or as it is now.",
+    "o, s, r": "List the runs; stop this one; resume it.",
+    "b, t": "Ring the bell on an alert and at the end; light or dark.",
+    "1 to 6": "The wizard's other steps.",
     "q, Ctrl+C": "Quit. A run goes on, and is shown when you come back.",
 }
 
@@ -56,12 +73,21 @@ class Help(_Dialog[None]):
     def compose(self) -> ComposeResult:
         with VerticalScroll() as box:
             box.border_title, box.border_subtitle = "Help", "Esc closes"
-            intro = Text("See the machine, name the cause, fix it, train, watch. Skip any step.\n")
-            outro = Text("\nEach step is also a command: see trainwright --help.")
-            yield Static(Group(intro, _table(_STEPS), Text(), _table(_KEYS), outro))
+            yield Static(self._words())
+
+    def _words(self) -> Group:
+        intro = Text("See the machine, name the cause, fix it, train, watch. Skip any step.\n")
+        outro = Text("\nEach step is also a command: see trainwright --help.")
+        return Group(intro, _table(_STEPS), Text(), _table(_KEYS), outro)
 
     def on_click(self) -> None:
         self.dismiss()
+
+
+class MonitorHelp(Help):
+    def _words(self) -> Group:
+        legend = "\n▶ this job's rank  ↑ peak memory  ▲ throttled  ✖ lost, or ECC errors  × NaN"
+        return Group(_table(_MONITOR_KEYS), Text(legend))
 
 
 def _table(rows: dict[str, str]) -> Table:
@@ -92,15 +118,38 @@ class Confirm(_Dialog[bool]):
 
 
 class RunPicker(_Dialog[Run]):
-    def __init__(self, runs: list[tuple[Run, Status]]) -> None:
+    """`action` is what the user wants done with the run: "open", "stop" or "resume"."""
+
+    DEFAULT_CSS = "RunPicker OptionList { text-wrap: nowrap; text-overflow: ellipsis; }"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("s", "choose('stop')"), Binding("r", "choose('resume')")]
+
+    def __init__(self, runs: list[tuple[Run, Status]], *, title: str = "Runs", offers_control: bool = False) -> None:
         super().__init__()
-        self._runs = runs
+        self.action = "open"
+        self._runs, self._heading, self._offers_control = runs, title, offers_control
 
     def compose(self) -> ComposeResult:
-        rows = OptionList(*(run_line(run, status) for run, status in self._runs))
-        rows.border_title, rows.border_subtitle = "Runs", "Esc closes"
+        rows = OptionList(
+            *(Text.assemble(run_line(run, status), (_length(status), "dim")) for run, status in self._runs)
+        )
+        rows.border_title = self._heading
+        rows.border_subtitle = "Enter opens, s stops, r resumes, " * self._offers_control + "Esc closes"
         yield rows
 
     @on(OptionList.OptionSelected)
     def _answer(self, event: OptionList.OptionSelected) -> None:
         self.dismiss(self._runs[event.option_index][0])
+
+    def action_choose(self, action: str) -> None:
+        run, status = self._runs[self.query_one(OptionList).highlighted or 0]
+        suits = status.is_live or status.orphans if action == "stop" else status.state in ("stopped", "failed", "lost")
+        if self._offers_control and suits:
+            self.action = action
+            self.dismiss(run)
+        elif self._offers_control:
+            self.notify(f"There is nothing to {action}: its state is {status.state}.")
+
+
+def _length(status: Status) -> str:
+    ended = time.time() if status.is_live else status.ended
+    return f"  {duration(ended - status.started)}" if ended else ""

@@ -1,62 +1,93 @@
-"""The panel that holds the loss curve."""
+"""The loss curve, with the other figures' plots beneath it where there is room."""
 
-import math
-from typing import TYPE_CHECKING
+import time
 
-from textual.app import ComposeResult
-from textual.containers import Container
-from textual.widgets import Static
+from ...core.progress import Training
+from ...core.series import Points
+from ..drawing.plots import SMOOTHINGS, Plots, PlotView, metrics_of, no_plots, step_range
+from ..drawing.rows import Row
+from .rows_view import RowsView
 
-from ...core.progress import thin_out
-
-if TYPE_CHECKING:
-    from .curve import Curve
-
-_MOST_POINTS = 400  # a redraw slows with every point, and a terminal shows no more
-_LARGEST = 1e30
-_REDRAW_SECONDS = 1.0  # drawing competes with the training for the CPU
+_SHORTEST_REST, _LONGEST_REST = 0.9, 5.0
+_REST_PER_STEP = 0.01  # one more step hardly moves a long curve, and drawing competes with the training for the CPU
+_CLOSEST_ZOOM = 1 << 16
+_NARROWEST, _LOWEST = 14, 3
 
 
-class LossPlot(Container):
-    DEFAULT_CSS = """
-    LossPlot { border: round $panel-lighten-1; border-title-color: $text-muted; border-subtitle-color: $text-error; }
-    LossPlot > .waiting { height: 1fr; content-align: center middle; color: $text-muted; }
-    """
-
+class LossPlot(RowsView):
     def __init__(self) -> None:
         super().__init__()
-        self.border_title = "Loss"
-        self.points: list[tuple[int, float]] = []
-        self._total_steps: int | None = None
-        self._drawn: list[tuple[int, float]] = []
-        self._curve: Curve | None = None
+        self.view = PlotView()
+        self._training: Training | None = None
+        self._gap: tuple[int, int] | None = None
+        self._drawn: Training | None = None
+        self._drawn_at = 0.0
+        self._plots: Plots | None = None
+        self._plotted_for = (0, 0)
 
-    def compose(self) -> ComposeResult:
-        yield Static("The curve appears when training starts.", classes="waiting")
+    @property
+    def points(self) -> list[tuple[int, float]]:
+        return self._training.curves.get("loss", Points()).pairs() if self._training else []
 
-    def on_mount(self) -> None:
-        self.set_interval(_REDRAW_SECONDS, self._draw)
+    def show(self, training: Training | None, gap: tuple[int, int] | None = None, *, at_once: bool = False) -> None:
+        before, was_reading, self._training, self._gap = self._training, self._gap is not None, training, gap
+        if training is None or self._drawn is None or (was_reading and not gap):
+            self._replot()
+        elif not _is_same(training, self._drawn):
+            count = max((len(points.steps) for points in self._drawn.curves.values()), default=0)
+            rest = _SHORTEST_REST if gap else min(_LONGEST_REST, count * _REST_PER_STEP / self.view.zoom)
+            if at_once or time.monotonic() - self._drawn_at >= rest:
+                self._replot()
+            elif before and training.figures != before.figures:
+                self.redraw()
 
-    def show(self, points: list[tuple[int, float]], total_steps: int | None) -> None:
-        self.points, self._total_steps = points, total_steps
-        if not (points and self._drawn):
-            self._draw()
+    def _replot(self) -> None:
+        self._plots = None
+        self.redraw()
 
-    def _draw(self) -> None:
-        if self.points == self._drawn:
-            return
-        self._drawn = self.points
-        finite = thin_out([point for point in self.points if abs(point[1]) < _LARGEST], _MOST_POINTS)
-        broken = next((point for point in self.points if not math.isfinite(point[1])), None)
-        self.border_subtitle = f"{broken[1]} at step {broken[0]}" if broken else ""
-        has_curve = len(finite) >= 2
-        self.query_one(".waiting").display = not has_curve
-        if has_curve and self._curve is None:
-            from .curve import Curve  # it brings numpy, which would slow every start
+    def rows_for(self, width: int, height: int) -> list[Row]:
+        if not (self._training and metrics_of(self._training)) or width < _NARROWEST or height < _LOWEST:
+            self._drawn = None
+            return no_plots(width, height)
+        if self._plots is None or self._plotted_for != (width, height):
+            self._plots, self._plotted_for = Plots(self._training, self.view, self._gap, width, height), (width, height)
+            self._drawn, self._drawn_at = self._training, time.monotonic()
+        return self._plots.rows(self._training)
 
-            self._curve = Curve()
-            self.mount(self._curve)
-        if self._curve is not None:
-            self._curve.display = has_curve
-            if has_curve:
-                self._curve.call_after_refresh(self._curve.draw, finite, self._total_steps)
+    def action_next_metric(self) -> None:
+        if names := metrics_of(self._training) if self._training else []:
+            current = names.index(self.view.metric) if self.view.metric in names else 0
+            self.view.metric = names[(current + 1) % len(names)]
+            self._replot()
+
+    def action_log_scale(self) -> None:
+        self.view.is_log = not self.view.is_log
+        self._replot()
+
+    def action_smooth(self) -> None:
+        self.view.smoothing = SMOOTHINGS[(SMOOTHINGS.index(self.view.smoothing) + 1) % len(SMOOTHINGS)]
+        self._replot()
+
+    def action_zoom(self, factor: float) -> None:
+        self.view.zoom = max(1, min(_CLOSEST_ZOOM, int(self.view.zoom * factor)))
+        self.view.end = self.view.end if self.view.zoom > 1 else None
+        self._replot()
+
+    def action_pan(self, direction: int) -> None:
+        if self._training and self._training.curves and self.view.zoom > 1:
+            first, last = step_range(self._training, self.view)
+            end = last + direction * (last - first) / 4
+            newest = max(points.steps[-1] for points in self._training.curves.values())
+            self.view.end = end if end < newest else None
+            self._replot()
+
+    def lay_over(self, name: str, other: Training | None) -> None:
+        self.view.other_name, self.view.other = name, other
+        self._replot()
+
+
+def _is_same(one: Training, other: Training) -> bool:
+    """A series hands out the same object until it changes."""
+    return one.curves.keys() == other.curves.keys() and all(
+        one.curves[name] is other.curves[name] for name in one.curves
+    )

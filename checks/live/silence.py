@@ -1,0 +1,128 @@
+"""Why a job that has not ended prints nothing."""
+
+import re
+from typing import NamedTuple
+
+from ...core.durations import duration
+from ...core.progress import Training
+from ...core.samples import Sample, Worker
+from ...core.shell import Shell, command_line
+from ...core.text import join_words
+from ..findings import Finding, Fix, Severity
+from .machine import jobs_gpus, look_inside, name_gpus
+
+_SHORTEST_SECONDS = 120.0
+_WORKING_PERCENT = 20
+_ABOUT_EXTENSIONS = re.compile(r"extensions root|extension module|ninja|torch_extensions")
+_LONG_TASKS = {
+    "compiling": re.compile(r"(?i)compiling|building extension|autotun"),
+    "saving a checkpoint": re.compile(r"(?i)\bsaving\b|writing model"),
+    "loading": re.compile(r"(?i)\b(?:down)?loading\b"),
+    "evaluating": re.compile(r"(?i)evaluating|running evaluation"),
+}
+
+
+class Silence(NamedTuple):
+    seconds: float
+    last_lines: list[str]
+    sample: Sample | None  # of the job's machine, where that can be seen
+    is_training: bool  # it has shown steps, and has more to do
+    shell: Shell = "sh"
+
+
+class _Reason(NamedTuple):
+    id: str
+    words: str
+    cause: str
+    fixes: tuple[Fix, ...] = ()
+    severity: Severity = "warning"
+
+
+def patience(training: Training, longest_pause: float) -> float:
+    """How long a silence is still usual for this job."""
+    steps = training.curves["loss"].steps[-2:] if "loss" in training.curves else ()
+    between_lines = (steps[-1] - steps[0] if len(steps) == 2 else 1) * (training.seconds_per_step or 0)
+    return max(_SHORTEST_SECONDS, 3 * between_lines, 1.5 * longest_pause)
+
+
+def judge_silence(silence: Silence) -> Finding:
+    sample = silence.sample
+    reason = (_from_processes(silence, sample) if sample and sample.workers else None) or _from_log(silence)
+    return Finding(
+        id=f"live.silent.{reason.id}",
+        severity=reason.severity,
+        title=f"No output for {duration(silence.seconds)}{': ' * bool(reason.words)}{reason.words}",
+        cause=reason.cause,
+        fixes=list(reason.fixes),
+    )
+
+
+def _named(workers: list[Worker]) -> str:
+    ranks = [str(worker.rank) for worker in workers if worker.rank is not None]
+    if not ranks:
+        return "the job is"
+    return f"rank {ranks[0]} is" if len(ranks) == 1 else f"ranks {join_words(ranks[:8])} are"
+
+
+def _from_processes(silence: Silence, sample: Sample) -> _Reason | None:
+    workers = sample.workers
+    if sample.compilers:
+        cause = f"{join_words(sample.compilers)} at work. An extension can take many minutes, the first time."
+        return _Reason("compiling", "it is compiling", cause, severity="info")
+    if stopped := [worker for worker in workers if worker.state == "stopped"]:
+        fix = Fix(summary="Let it go on.", commands=[f"kill -CONT {' '.join(str(one.pid) for one in stopped)}"])
+        return _Reason("suspended", f"{_named(stopped)} suspended", "By Ctrl-Z, SIGSTOP or a debugger.", (fix,))
+    alive = [worker for worker in workers if worker.state != "gone"]
+    working = [worker for worker in alive if (worker.cpu_percent or 0) >= _WORKING_PERCENT]
+    # After the last step, ranks may leave while one saves the model.
+    if (gone := [worker for worker in workers if worker.state == "gone"]) and (silence.is_training or not working):
+        cause = "The other ranks will wait for it until their time-out. With no error in the log, it was likely killed."
+        fix = Fix(summary="See whether the kernel killed it, then stop and resume.", commands=["dmesg | tail -n 30"])
+        return _Reason("dead-rank", f"{_named(gone)} gone", cause, (fix,), "error")
+    if any(worker.cpu_percent is None for worker in alive):
+        return None  # a load takes two looks
+    is_loading = any(map(_ABOUT_EXTENSIONS.search, silence.last_lines))
+    if sample.stale_locks and not working and (is_loading or not silence.is_training):
+        remove = command_line(["del" if silence.shell == "cmd" else "rm", *sample.stale_locks], silence.shell)
+        cause = "A killed build left it, and torch before 2.14 waits for it to go away, silently and for ever."
+        fix = Fix(summary="Unless a build on another machine shares it, remove it and start again.", commands=[remove])
+        return _Reason("stale-lock", "a stale lock file is the likely reason", cause, (fix,))
+    return _from_load(silence, sample, alive, working)
+
+
+def _from_load(silence: Silence, sample: Sample, alive: list[Worker], working: list[Worker]) -> _Reason:
+    gpus = [gpu for gpu in jobs_gpus(sample) if gpu.utilization_percent is not None]
+    idle_gpus = [gpu for gpu in gpus if (gpu.utilization_percent or 0) < 5]
+    barrier = "They wait at a barrier or a collective, and will fail at its time-out: by default 10 or 30 minutes."
+    if 0 < len(idle_gpus) <= len(gpus) / 2:
+        pids = [process.pid for process in idle_gpus[0].processes if process.is_ours]
+        words = f"the others seem to wait for the rank on {name_gpus(idle_gpus)}"
+        return _Reason("barrier", words, f"{barrier} A GPU that waits in NCCL looks fully busy.", (look_inside(pids),))
+    if 0 < len(working) <= len(alive) / 2:
+        words = f"{_named(working)} at work alone, and the others seem to wait"
+        return _Reason("barrier", words, barrier, (look_inside([working[0].pid]),))
+    if waiting := [worker for worker in alive if worker.state == "in disk wait" and worker not in working]:
+        cause = "It is blocked in the kernel, most often by a slow or hung file system, and sometimes by the driver."
+        return _Reason("io", f"{_named(waiting)} waiting for I/O", cause)
+    inside = look_inside([worker.pid for worker in alive])
+    if not working and len(idle_gpus) == len(gpus):
+        cause = "It waits for something: a rank that has not joined, a download, a lock, or an answer at a prompt."
+        return _Reason("idle", "its processes are idle", cause, (inside,))
+    if task := _long_task(silence):
+        return _Reason("busy", f"it is busy, and was last {task}", "That can take long.", (inside,), "info")
+    cause = "It may be in a long task, or Python may be holding its output back, which PYTHONUNBUFFERED=1 ends."
+    cause += " Ranks that are stuck in NCCL look just as busy." * (len(gpus) > 1)
+    return _Reason("busy", "its processes are busy", cause, (inside,), "warning" if silence.is_training else "info")
+
+
+def _long_task(silence: Silence) -> str | None:
+    last = silence.last_lines[-1] if silence.last_lines else ""
+    return next((task for task, pattern in _LONG_TASKS.items() if pattern.search(last)), None)
+
+
+def _from_log(silence: Silence) -> _Reason:
+    cause = "The reason is not known yet."
+    if not (silence.sample and silence.sample.workers):
+        cause = "None of its processes can be seen from here. It has ended, or hangs, or runs on another machine."
+    task = _long_task(silence)
+    return _Reason("unknown", f"it was last {task}" if task else "", cause)

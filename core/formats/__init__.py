@@ -1,0 +1,1 @@
+"""Turn what trainers print into readings. docs/logs.md lists the formats."""

@@ -1,0 +1,75 @@
+"""A curve of bounded size that keeps its spikes, and every stretch of NaN."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Points(NamedTuple):
+    """A copy, safe to hand to another thread. `steps` rise."""
+
+    steps: Sequence[int] = ()
+    values: Sequence[float] = ()
+
+    def pairs(self) -> list[tuple[int, float]]:
+        return list(zip(self.steps, self.values, strict=True))
+
+    def since(self, step: float) -> "Points":
+        start = bisect_left(self.steps, step)
+        return Points(self.steps[start:], self.values[start:])
+
+    def then(self, later: "Points") -> "Points":
+        """Where the two overlap, `later` holds."""
+        kept = bisect_left(self.steps, later.steps[0])
+        return Points([*self.steps[:kept], *later.steps], [*self.values[:kept], *later.values])
+
+
+class Series:
+    """Past `most` points, the older ones are thinned; the newest fifth are always exact. None keeps them all."""
+
+    def __init__(self, most: int | None = 5000) -> None:
+        self._steps, self._values = array("q"), array("d")
+        self._most = most
+        self._points: Points | None = None
+
+    def add(self, step: int, value: float) -> None:
+        """A step that comes again replaces itself and all after it: the run went back to a checkpoint."""
+        if self._steps and self._steps[-1] >= step:
+            self.forget_from(step)
+        self._steps.append(step)
+        self._values.append(value)
+        self._points = None
+        if self._most and len(self._steps) > self._most:
+            older = len(self._steps) - self._most // 5
+            kept = worth_keeping(self._steps[:older], self._values[:older], self._most * 2 // 5)
+            self._steps[:older] = array("q", [self._steps[index] for index in kept])
+            self._values[:older] = array("d", [self._values[index] for index in kept])
+
+    def forget_from(self, step: int) -> None:
+        start = bisect_left(self._steps, step)
+        del self._steps[start:], self._values[start:]
+        self._points = None
+
+    def points(self) -> Points:
+        """The same object until something changes."""
+        if self._points is None:
+            self._points = Points(self._steps[:], self._values[:])
+        return self._points
+
+
+def worth_keeping(steps: Sequence[int], values: Sequence[float], most: int) -> list[int]:
+    """Indexes, about `most` at the most: the first, and the lowest, the highest and the first NaN of each stretch."""
+    stretches = max(1, most // (2 if math.isfinite(sum(values)) else 3))
+    kept, start, span = {0}, 0, steps[-1] - steps[0] + 1
+    for number in range(1, stretches + 1):
+        end = bisect_left(steps, steps[0] + span * number // stretches, start)
+        part = values[start:end]
+        finite = part if math.isfinite(sum(part)) else list(filter(math.isfinite, part))
+        if finite:
+            kept.update((start + part.index(min(finite)), start + part.index(max(finite))))
+        if len(finite) < len(part):
+            kept.add(start + next(index for index, value in enumerate(part) if not math.isfinite(value)))
+        start = end
+    return sorted(kept)

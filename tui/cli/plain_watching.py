@@ -1,0 +1,147 @@
+"""`watch` without a screen: one look, or a line now and then."""
+
+import contextlib
+import sys
+import threading
+import time
+from pathlib import Path
+
+from rich.text import Text
+
+from ...checks.findings import has_error
+from ...core.durations import clock_time
+from ...core.facts import Gpu, present
+from ...core.formats.readings import METRICS
+from ...core.machine_watching import MachineWatcher
+from ...core.notifying import call_command
+from ...core.observe.driver import probe_driver
+from ...core.progress import Progress, Training
+from ...core.runs import Run
+from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions
+from ..render import gpu_line, marked, progress_text
+from .following import exit_code, report_status, status_fields
+from .output import FINE, FOUND_ERROR, console, print_findings, print_json, tell
+
+_GPU_PATIENCE_SECONDS = 10
+_LINE_SECONDS = 5.0
+_GROWTH_SECONDS = 3.0  # a log with no writer in sight is taken for a live one if it grows within this
+
+
+def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool) -> int:
+    machines = MachineWatcher(target, with_gpus=False)
+    host = machines.poll().sample.load
+    look = Monitor(target, machines, options).look_once() if target else None
+    status = look.snapshot.status if look else None
+    if as_json:
+        training = look.snapshot.training if look else Training(progress=Progress())
+        print_json(
+            {
+                **(status_fields(target, status) if isinstance(target, Run) and status else {}),
+                "progress": training.progress,
+                "metrics": {
+                    **{name: training.figures.get(name) for name in METRICS},
+                    "tokens_per_second_is_per_gpu": training.is_per_gpu,
+                    "steps_are_per_epoch": training.is_per_epoch,
+                },
+                "alerts": look.alerts if look else [],
+                "gpus": _gpus(),
+                "host": {name: getattr(host, name) for name in host.__struct_fields__},
+            }
+        )
+    else:
+        _print_opening(target, look)
+    return exit_code(status) if status else FINE
+
+
+def print_progress(target: Run | Path, options: WatchOptions, *, waits: bool) -> int:
+    """Until the job ends. Unless it `waits`, also until a log that nothing here is writing falls silent."""
+    machines = MachineWatcher(target, with_gpus=False)
+    machines.poll()
+    monitor = Monitor(target, machines, options)
+    first = look = monitor.look_once()
+    _print_opening(target, look)
+    _announce(look, options)
+    printed, printed_at = _position(look), time.monotonic()
+    while not (look.ending or (not waits and _seems_over(first, look))):
+        if look is first:
+            machines.add_gpus()
+            threading.Thread(target=_keep_sampling, args=(machines,), daemon=True).start()
+        time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0)
+        look = monitor.look()
+        if _position(look) != printed and (
+            look.ending or look.events or time.monotonic() - printed_at >= _LINE_SECONDS
+        ):
+            printed, printed_at = _position(look), time.monotonic()
+            _print_line(look)
+        print_findings([alert for alert in look.alerts if any(alert.id == event.id for event in look.events)])
+        _announce(look, options)
+    status = look.snapshot.status
+    if look is not first:
+        if _position(look) != printed:
+            _print_line(look)
+        if isinstance(target, Run) and status:
+            target.mark_seen()
+        if look.ending:
+            kind = {"finished": "ok", "ended": "stopped"}.get(look.ending, look.ending)
+            console().print(marked(kind, look.ending.capitalize(), "bold"))
+    if status:
+        return exit_code(status)
+    return FOUND_ERROR if look.ending and has_error(look.alerts) and (waits or look is not first) else FINE
+
+
+def _seems_over(first: Look, look: Look) -> bool:
+    if look.snapshot.status or look.has_writer:
+        return False
+    if look.snapshot.last_output == first.snapshot.last_output:
+        return look.time - min(first.time, look.snapshot.last_output or 0) >= _GROWTH_SECONDS
+    return has_error(look.errors) or any(alert.id.startswith("live.silent") for alert in look.alerts)
+
+
+def _keep_sampling(machines: MachineWatcher) -> None:
+    while True:
+        with contextlib.suppress(OSError):
+            machines.poll()
+        time.sleep(SAMPLE_SECONDS)
+
+
+def _gpus() -> list[Gpu]:
+    """Through a child process, where a hung driver can be left behind, and its library's prints do no harm."""
+    driver = present(probe_driver(_GPU_PATIENCE_SECONDS))
+    return driver.gpus if driver else []
+
+
+def _print_opening(target: Run | Path | None, look: Look | None) -> None:
+    status = look.snapshot.status if look else None
+    if isinstance(target, Run) and status:
+        report_status(target, status, as_json=False)
+    progress = progress_text(look.snapshot.progress if look else Progress())
+    console().print(progress or "No training progress yet.", *map(gpu_line, _gpus()), sep="\n")
+    if look:
+        is_told = status is not None and not status.is_live
+        print_findings([alert for alert in look.alerts if not (is_told and alert in look.errors)])
+
+
+def _position(look: Look) -> tuple[object, ...]:
+    return _running_stage(look), look.snapshot.progress.step, str(look.snapshot.progress.loss)
+
+
+def _running_stage(look: Look) -> str:
+    stages = look.snapshot.status.stages if look.snapshot.status else []
+    return next((stage.name for stage in stages if stage.state == "running"), look.snapshot.stage)
+
+
+def _print_line(look: Look) -> None:
+    stage, progress = _running_stage(look), look.snapshot.progress
+    figures = progress_text(progress) if stage == look.snapshot.stage else Text()
+    if figures and progress.eta_seconds:
+        figures.append(f", at {clock_time(look.time + progress.eta_seconds, look.time)}")
+    parts = [Text(time.strftime("%H:%M:%S", time.localtime(look.time)), "dim"), Text(stage), figures]
+    console().print(Text("  ").join(filter(None, parts)))
+
+
+def _announce(look: Look, options: WatchOptions) -> None:
+    for event in look.events:
+        if options.bell:
+            print("\a", end="", file=sys.stderr, flush=True)
+        if options.notify and (problem := call_command(options.notify, event)):
+            tell(problem)

@@ -1,0 +1,152 @@
+"""Rows of styled text, and the frames, bars and numbers that every panel shares.
+
+A row is plain data, so that only those that have changed need to be drawn again.
+"""
+
+import math
+import textwrap
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, zip_longest
+
+from rich.cells import cell_len, set_cell_size
+
+from ...core.series import Points
+from ...core.text import printable
+from ..render import MARKS
+
+# Text, and its style: any of the names in `RowsView`, parted by spaces.
+Span = tuple[str, str]
+Row = list[Span]
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_STYLES = {"red": "bad", "yellow": "warn", "green": "good", "cyan": "accent", "dim": "muted"}
+
+
+def outside(text: str, style: str = "") -> Span:
+    """Text that is not ours."""
+    return printable(text).replace("\n", " ").expandtabs(4), style
+
+
+def mark(kind: str) -> Span:
+    sign, colour = MARKS[kind]
+    return f"{sign} ", _STYLES[colour]
+
+
+def width_of(row: Row) -> int:
+    return sum(len(text) if text.isascii() else cell_len(text) for text, _ in row)
+
+
+def fit(row: Row, width: int) -> Row:
+    """Padded, or cut with an ellipsis, to exactly `width` cells."""
+    if (spare := width - width_of(row)) >= 0:
+        return [*row, (" " * spare, "")] if spare else row
+    kept: Row = []
+    room = width - 1
+    for text, style in row:
+        if cell_len(text) > room:
+            return [*kept, (set_cell_size(text, room) + "…", style)] if room >= 0 else []
+        kept.append((text, style))
+        room -= cell_len(text)
+    return kept
+
+
+def joined(parts: Iterable[Row], width: int, gap: str = "  ") -> Row:
+    """As many of the parts as fit whole. Put the most important first."""
+    row: Row = []
+    for part in filter(None, parts):
+        longer = [*row, (gap, ""), *part] if row else part
+        if not row or width_of(longer) <= width:
+            row = longer
+    return row
+
+
+def apart(left: Row, right: Row, width: int) -> Row:
+    return [*fit(left, width - width_of(right)), *right]
+
+
+def edge(left: Row, right: Row, width: int, corners: str, style: str = "frame") -> Row:
+    """A frame's top or bottom, with words in it."""
+    right = [(" ", ""), *fit(right, min(width_of(right), width - 6)), (" ", "")] if right else []
+    room = width - 6 - width_of(right)
+    left = [(" ", ""), *fit(left, min(width_of(left), room)), (" ", "")] if left and room > 0 else []
+    line = "─" * (width - 4 - width_of(left) - width_of(right))
+    return [(corners[0] + "─", style), *left, (line, style), *right, ("─" + corners[1], style)]
+
+
+def box(
+    rows: list[Row], width: int, title: Row, *, note: Row | None = None, foot: Row | None = None, style: str = "frame"
+) -> list[Row]:
+    inner = [[("│ ", style), *fit(row, width - 4), (" │", style)] for row in rows]
+    return [edge(title, note or [], width, "╭╮", style), *inner, edge([], foot or [], width, "╰╯", style)]
+
+
+def side_by_side(panels: Sequence[list[Row]], widths: Sequence[int], gap: str = "") -> list[Row]:
+    rows = []
+    for parts in zip_longest(*panels):
+        row: Row = []
+        for part, width in zip(parts, widths, strict=False):
+            row += [*[(gap, "")] * bool(row and gap), *fit(part or [], width)]
+        rows.append(row)
+    return rows
+
+
+def shares(total: int, count: int) -> list[int]:
+    return [(total + index) // count for index in range(count)]
+
+
+def centred(words: str, width: int, height: int) -> list[Row]:
+    lines = textwrap.wrap(words, max(1, width))[:height]
+    rows: list[Row] = [[(line.center(width), "muted")] for line in lines]
+    above = (height - len(rows)) // 2
+    return [*[[]] * above, *rows, *[[]] * (height - above - len(rows))]
+
+
+def level(fraction: float) -> str:
+    return "bad" if fraction > 0.95 else "warn" if fraction > 0.85 else "good"
+
+
+def meter(fraction: float, width: int, style: str) -> Row:
+    filled = round(max(0.0, min(1.0, fraction)) * max(0, width))
+    return [("━" * filled, style), ("┄" * (width - filled), "frame")]
+
+
+def gauge(label: str, fraction: float, figures: str, width: int, style: str | None = None) -> Row:
+    bar = meter(fraction, width - len(label) - len(figures) - 1, style or level(fraction))
+    return [(label, "muted"), *bar, (" " + figures, "")]
+
+
+def history(points: Points, top: float, width: int, height: int, style: str) -> list[Row]:
+    """All of it, the newest on the right. Each column shows the highest of its time."""
+    steps, values = points
+    peaks = list(values[-width:]) if width > 0 else []
+    if len(values) > width > 0:
+        span = steps[-1] - steps[0] + 1
+        edges = [bisect_left(steps, steps[0] + span * column / width) for column in range(width + 1)]
+        peaks = [max(values[min(start, end - 1) : end]) for start, end in pairwise(edges)]
+    eighths = [max(1, round(peak / top * 8 * height)) for peak in peaks]
+    lines = ("".join([_BLOCKS[max(0, min(8, one - 8 * floor))] for one in eighths]) for floor in range(height))
+    rows: list[Row] = [[(" " * (width - len(line)), ""), (line, style)] for line in lines]
+    rows[0][0] = ("▁" * (width - len(peaks)), "frame")
+    return rows[::-1]
+
+
+def short(value: float, digits: int = 3) -> str:
+    """A number in a few characters."""
+    if not math.isfinite(value):
+        return str(value)
+    rounded = float(f"{value:.{digits}g}")
+    if rounded and not 1e-3 <= abs(rounded) < 1e15:
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{float(mantissa):.{digits}g}e{int(exponent)}"
+    size, unit = next(
+        (pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if abs(rounded) >= pair[0]), (1, "")
+    )
+    return f"{rounded / size:.{digits}g}{unit}"
+
+
+def short_bytes(count: float) -> str:
+    size, unit = next(
+        ((2**bits, unit) for bits, unit in ((40, "T"), (30, "G"), (20, "M")) if count >= 2**bits), (1024, "K")
+    )
+    return f"{count / size:.{int(0 < count < 9.95 * size and unit != 'K')}f}{unit}"

@@ -1,0 +1,211 @@
+"""Join a job's progress, its errors and its machine into one look, for the screen and for plain lines alike."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+
+from ..checks.findings import Finding, has_error, worst_first
+from ..checks.live.machine import judge_hardware, judge_load
+from ..checks.live.silence import Silence, judge_silence, patience
+from ..checks.live.training import judge_training
+from ..core.machine_watching import MachineWatcher
+from ..core.notifying import Event
+from ..core.runs import Run
+from ..core.shell import users_shell
+from ..core.trends import Machine
+from ..core.watching import Snapshot, Watcher
+from .live_errors import LiveErrors
+
+LOOK_SECONDS, SAMPLE_SECONDS = 1.0, 2.0
+_JUDGING_SECONDS = 5.0
+_STANDING_SECONDS = 3.0  # before an error is announced: the next lines may show that it was caught
+_QUIET_AGAIN_SECONDS = 600.0  # an alert that comes and goes is announced once
+_LONGEST_USUAL_PAUSE = 600.0  # a longer one was a hang or a wait in a queue, and is no guide
+_MOST_EARLIER = 20
+
+
+@dataclass
+class WatchOptions:
+    pattern: re.Pattern[str] | None = None
+    compare: Run | Path | None = None
+    notify: str | None = None
+    bell: bool = False
+    silence_seconds: float | None = None
+
+
+class Look(Struct, kw_only=True, frozen=True):
+    snapshot: Snapshot
+    time: float
+    alerts: list[Finding] = []  # the worst first
+    errors: list[Finding] = []  # all that `explain` says of the log
+    earlier: list[tuple[float, Finding]] = []  # alerts that have passed, and when they were last seen
+    events: list[Event] = []  # new since the last look
+    has_writer: bool = False  # a process of the job is on this machine
+    is_stopping: bool = False  # it has been asked to
+    ending: str | None = None  # a run's state; for a log, "finished", "failed" or "ended"
+
+
+def target_name(target: Run | Path) -> str:
+    return target.id if isinstance(target, Run) else str(target)
+
+
+class Monitor:
+    """Another thread keeps `machines` current, so that a hung driver or file system costs only its own figures."""
+
+    def __init__(self, target: Run | Path, machines: MachineWatcher, options: WatchOptions) -> None:
+        self.target = target
+        self._machines, self._options = machines, options
+        self._watcher = Watcher(target, options.pattern)
+        self._errors: LiveErrors | None = None
+        self._last_lines: deque[str] = deque(maxlen=5)
+        self._output: tuple[float | None, float] = (None, time.time())  # the log's time, and that by our clock
+        self._longest_pause = 0.0
+        self._had_writer = self._was_training = False
+        self._ending: str | None = None
+        self._judged: tuple[float, list[Finding]] = (0.0, [])
+        self._seen: dict[tuple[str, str], tuple[float, float, Finding]] = {}  # first and last time, by id and severity
+        self._announced: set[tuple[str, str]] = set()
+
+    def looks(self) -> Iterator[Look]:
+        """The first comes before anything is explained, so that the latest step is shown at once."""
+        first = self._watcher.poll()
+        yield Look(snapshot=first, time=time.time())
+        self._last_lines.extend(first.new_lines[-5:])
+        while True:
+            yield (look := self.look())
+            time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0.05)
+
+    def look_once(self) -> Look:
+        """With the log explained, and as much of its history as a second allows."""
+        return self._judge(self._watcher.read_through(patience=1.0), is_only=True)
+
+    def look(self) -> Look:
+        return self._judge(self._watcher.poll(), is_only=False)
+
+    def _judge(self, snapshot: Snapshot, *, is_only: bool) -> Look:
+        now, live = time.time(), self._machines.live
+        has_writer = bool(live and live.sample.workers)
+        self._had_writer = self._had_writer or has_writer
+        silent_for = self._note_output(snapshot, now)
+        is_over = self._is_over(snapshot, has_writer, silent_for)
+        has_just_ended = is_over and self._ending is None
+        errors = self._errors = self._errors or LiveErrors(self.target)
+        if is_only or has_just_ended:
+            errors.settle(snapshot.status)
+        else:
+            errors.consider(snapshot)
+        explained = errors.findings
+        self._ending = _ending(snapshot, explained) if is_over else None
+        if has_just_ended or now - self._judged[0] >= _JUDGING_SECONDS or _has_turned_nan(snapshot, self._judged[1]):
+            self._judged = now, list(self._judge_figures(snapshot))
+        alerts = [*(one for one in explained if one.severity != "info"), *self._judged[1]]
+        if not (is_over or has_error(explained)):
+            alerts += self._judge_silence(snapshot, silent_for)
+        alerts = worst_first(alerts)
+        events = self._new_alerts(alerts, now, at_once=is_over or is_only)
+        if has_just_ended and self._ending:
+            why = f": {explained[0].title}" if has_error(explained) else ""
+            events.append(Event("end", self._ending, f"{self._name} {self._ending}{why}", self._name))
+        return Look(
+            snapshot=snapshot,
+            time=now,
+            alerts=alerts,
+            errors=explained,
+            earlier=self._earlier(alerts),
+            events=events,
+            has_writer=has_writer,
+            is_stopping=isinstance(self.target, Run) and not is_over and self.target.stop_request.exists(),
+            ending=self._ending,
+        )
+
+    @property
+    def _name(self) -> str:
+        return target_name(self.target)
+
+    def _note_output(self, snapshot: Snapshot, now: float) -> float:
+        """Seconds of silence. A file server's clock may differ from ours, so it is believed only the first time."""
+        self._last_lines.extend(snapshot.new_lines[-5:])
+        stamp, when = self._output
+        if snapshot.last_output not in (stamp, None):
+            if self._was_training:
+                self._longest_pause = max(self._longest_pause, min(now - when, _LONGEST_USUAL_PAUSE))
+            self._was_training = bool(snapshot.progress.step)
+            when = min(now, snapshot.last_output or now) if stamp is None else now
+            self._output = snapshot.last_output, when
+        return now - when
+
+    def _is_over(self, snapshot: Snapshot, has_writer: bool, silent_for: float) -> bool:
+        if snapshot.status:
+            return not snapshot.status.is_live
+        if has_writer or self._machines.live is None:
+            return False
+        return snapshot.training.is_finished or (self._had_writer and silent_for >= SAMPLE_SECONDS)
+
+    def _jobs_machine(self, snapshot: Snapshot) -> Machine | None:
+        live, status = self._machines.live, snapshot.status
+        if status and not (status.is_live and status.is_local):
+            return self._machines.recorded
+        return live if status or (live and live.sample.workers) else None
+
+    def _judge_figures(self, snapshot: Snapshot) -> Iterator[Finding]:
+        training, machine = snapshot.training, self._jobs_machine(snapshot)
+        yield from judge_training(training)
+        if self._ending in ("succeeded", "finished", "stopped"):
+            return
+        if shown := machine or (None if snapshot.status else self._machines.live):
+            yield from judge_hardware(shown.sample)
+        if machine:
+            eta = None if training.is_per_epoch or training.is_finished else training.progress.eta_seconds
+            yield from judge_load(machine, eta, is_going=self._ending is None)
+
+    def _judge_silence(self, snapshot: Snapshot, seconds: float) -> list[Finding]:
+        training, status = snapshot.training, snapshot.status
+        limit = self._options.silence_seconds or patience(training, self._longest_pause)
+        if snapshot.last_output is None or seconds < limit or (status and status.state == "queued"):
+            return []
+        machine = self._jobs_machine(snapshot)
+        is_its_stage = not status or any(one.name == snapshot.stage and not one.ended for one in status.stages)
+        silence = Silence(
+            seconds=seconds,
+            last_lines=[line for line in (*self._last_lines, snapshot.unfinished_line) if line.strip()],
+            sample=machine.sample if machine else None,
+            is_training=is_its_stage and bool(training.progress.step) and not training.is_finished,
+            shell=users_shell(),
+        )
+        return [judge_silence(silence)]
+
+    def _new_alerts(self, alerts: list[Finding], now: float, *, at_once: bool) -> list[Event]:
+        events = []
+        for alert in alerts:
+            key = alert.id, alert.severity
+            first, last, _ = self._seen.get(key, (now, now, alert))
+            if now - last > _QUIET_AGAIN_SECONDS:
+                first = now
+                self._announced.discard(key)
+            self._seen[key] = first, now, alert
+            has_stood = at_once or alert.id.startswith("live.") or now - first >= _STANDING_SECONDS
+            if has_stood and alert.severity != "info" and key not in self._announced:
+                self._announced.add(key)
+                events.append(Event("alert", alert.id, alert.title, self._name))
+        return events
+
+    def _earlier(self, alerts: list[Finding]) -> list[tuple[float, Finding]]:
+        present = {alert.id for alert in alerts}
+        passed = [(last, one) for key, (_, last, one) in self._seen.items() if key in self._announced]
+        return sorted((pair for pair in passed if pair[1].id not in present), key=lambda pair: -pair[0])[:_MOST_EARLIER]
+
+
+def _ending(snapshot: Snapshot, explained: list[Finding]) -> str:
+    if snapshot.status:
+        return snapshot.status.state
+    return "failed" if has_error(explained) else "finished" if snapshot.training.is_finished else "ended"
+
+
+def _has_turned_nan(snapshot: Snapshot, judged: list[Finding]) -> bool:
+    loss = snapshot.progress.loss
+    return loss is not None and loss != loss and not any(one.id == "live.loss-nan" for one in judged)

@@ -1,0 +1,65 @@
+"""The monitor's words: why a run failed, what it made, or every alert with its cause and its fix."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from ...checks.findings import has_error
+from ...core.durations import clock_time
+from ..monitoring import Look
+from ..render import marked, plain, short_path, whole_finding
+
+
+def outcome_title(look: Look) -> str:
+    """Empty where the job has not ended, or there is nothing to tell of its end."""
+    plan = look.snapshot.plan
+    if look.ending in ("failed", "lost") and look.errors:
+        return "Why it failed"
+    if look.ending and look.snapshot.result and plan:
+        return "Your model wrote" if (plan.result or "").endswith(".txt") else "It scored"
+    return ""
+
+
+class Account(VerticalScroll, can_focus=False):
+    DEFAULT_CSS = """
+    Account { padding: 0 1; border: round $foreground 25%; scrollbar-size-vertical: 1;
+              border-title-color: $foreground; border-title-style: bold; }
+    Account.-good { border: round $success; }
+    Account.-bad { border: round $error; }
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._text = Static()
+        self._told: tuple[object, ...] = ()
+
+    def compose(self) -> ComposeResult:
+        yield self._text
+
+    def show(self, look: Look, *, as_alerts: bool) -> None:
+        title = "Alerts" if as_alerts else outcome_title(look)
+        told = (title, look.alerts, look.errors, look.earlier, look.snapshot.result)
+        if not title or told == self._told:
+            return
+        self._told, self.border_title = told, title
+        is_result = title != "Alerts" and look.ending == "succeeded"
+        self.set_class(is_result, "-good").set_class(has_error(look.alerts) and not is_result, "-bad")
+        self._text.update(Group(*(_result(look) if is_result else _findings(look))))
+
+
+def _result(look: Look) -> list[RenderableType]:
+    folder = look.snapshot.plan.writes if look.snapshot.plan else None
+    return [plain(look.snapshot.result), plain(f"Saved in {short_path(folder or '')}", "dim")]
+
+
+def _findings(look: Look) -> list[RenderableType]:
+    notes = [finding for finding in look.errors if finding.severity == "info"]
+    parts: list[RenderableType] = [Group(whole_finding(finding), Text()) for finding in (*look.alerts, *notes)]
+    if look.earlier:
+        parts.append(plain("Earlier", "bold"))
+        parts += [
+            marked(one.severity, f"until {clock_time(when, look.time)}  {one.title}") for when, one in look.earlier
+        ]
+    return parts or [marked("ok", "Nothing has been noticed.")]
