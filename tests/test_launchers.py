@@ -160,7 +160,7 @@ def test_mixed_precision_learns_nearly_the_same(train_python, same_losses, preci
 
 
 def test_tensorboard_and_wandb_get_the_loss(train_python, same_losses, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(rig("extras")))
+    monkeypatch.setenv("PYTHONPATH", str(rig("extras") / "site-packages"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     run(train_python, "report.tensorboard=true", "report.wandb=tests", code=0)

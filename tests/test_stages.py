@@ -58,7 +58,7 @@ print(1)
 
 
 def test_parquet_and_data_sets_reach_megatron_as_the_same_documents(train_python, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(rig("extras")))
+    monkeypatch.setenv("PYTHONPATH", str(rig("extras") / "site-packages"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     make = """
 import datasets, os

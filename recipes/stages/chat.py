@@ -45,11 +45,15 @@ def encode_conversation(tokenizer: Any, messages: Messages) -> list[int]:
         if message["role"] == "assistant"
     ]
     # Tokenized whole, as it will be in use. Each part alone would give other tokens at the seams.
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return [
-        token if any(first < max(end, start + 1) and start < last for first, last in answers) else ~token
-        for token, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"])
-    ]
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    spans = [[shared_tokens(tokenizer, text[:edge], ids) for edge in answer] for answer in answers]
+    return [one if any(first <= at < last for first, last in spans) else ~one for at, one in enumerate(ids)]
+
+
+def shared_tokens(tokenizer: Any, start: str, ids: list[int]) -> int:
+    """How many of a text's `ids` lie within its `start`. Offsets cannot say, being alike for a whole run of bytes."""
+    own = tokenizer.encode(start, add_special_tokens=False, verbose=False)
+    return next((at for at, (one, other) in enumerate(zip(own, ids)) if one != other), min(len(own), len(ids)))
 
 
 def _answer_span(tokenizer: Any, messages: Messages, text: str) -> tuple[int, int]:

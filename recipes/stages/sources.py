@@ -11,7 +11,7 @@ from ...core.errors import UserError
 
 HUB_PREFIX = "hf:"
 _DATA_NAME = re.compile(r"\.(txt|text|jsonl?|ndjson|csv|tsv|parquet)(\.(gz|xz|bz2))?$|(^|[\\/])wiki_\d+(\.bz2)?$", re.I)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.I)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b|stage\.json$", re.I)
 
 
 def is_dataset(name: str) -> bool:

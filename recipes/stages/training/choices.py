@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..chat import shared_tokens
 from ..questions import Question
 from .models import context_of
 from .task import IGNORED, Batch, next_token_loss, padded
@@ -52,11 +53,10 @@ class Choices:
     def _for_likelihood(self, pairs: list[tuple[str, str]]) -> tuple[dict[str, Any], int]:
         tokenizer, inputs, labels = self.tokenizer, [], []
         opening = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-        texts = [f"{question} {choice}" for question, choice in pairs]
-        encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for (question, _), tokens, offsets in zip(pairs, encoded["input_ids"], encoded["offset_mapping"]):
+        for question, choice in pairs:
+            tokens = tokenizer.encode(f"{question} {choice}", add_special_tokens=False, verbose=False)
             ids = [*opening, *tokens][-self._longest :]  # it is the question's start that is cut
-            chosen = min(len(ids) - 1, max(1, sum(end > len(question) for _, end in offsets)))
+            chosen = min(len(ids) - 1, max(1, len(tokens) - shared_tokens(tokenizer, question, tokens)))
             inputs.append(ids[:-1])
             labels.append([IGNORED] * (len(ids) - 1 - chosen) + ids[-chosen:])
         return {"inputs": padded(inputs, 0), "labels": padded(labels, IGNORED)}, sum(map(len, inputs))
