@@ -52,6 +52,12 @@ def with_mounts(script):
     return ["unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh"]
 
 
+def own_network():
+    """A command prefix that leaves it only loopback. torchrun and MPI listen on every address that there is."""
+    need(shutil.which("ip") and subprocess.run(["unshare", "--net", "true"]).returncode == 0, "a network namespace")
+    return ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+
+
 def cli(*arguments, prefix=(), **options):
     options = {"input": "", "timeout": 600, **options}
     argv = [*prefix, *PROGRAM, *map(str, arguments)]

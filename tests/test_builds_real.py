@@ -8,7 +8,20 @@ import sys
 
 import pytest
 from sdists import sdist
-from support import ROOT, Venv, cli, cli_json, doctor, long, need, rig, wait_until, with_mounts, without_gpu
+from support import (
+    ROOT,
+    Venv,
+    cli,
+    cli_json,
+    doctor,
+    long,
+    need,
+    own_network,
+    rig,
+    wait_until,
+    with_mounts,
+    without_gpu,
+)
 from trainwright.core.control import start_run, stop_run
 from trainwright.core.plans import Plan, Step
 
@@ -199,7 +212,7 @@ def test_horovod_is_built_for_a_current_torch_and_two_ranks_agree(train_python, 
     venv = beside(train_python, tmp_path / "env")
     build("horovod", venv, code=0, timeout=3000)
     code = "import torch, horovod.torch as h; h.init(); assert h.allreduce(torch.ones(1), op=h.Sum) == 2"
-    apart = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+    apart = own_network()
     subprocess.run(
         [*apart, "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2", venv.python, "-c", code], check=True
     )

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from explaining import explain
-from support import need, with_mounts
+from support import need, own_network, with_mounts
 from trainwright.checks.explain import explain_logs
 from trainwright.core.logs import open_logs
 
@@ -71,8 +71,7 @@ def output(*argv, **options):
 
 def torchrun(python, *options):
     """In a network namespace, since torchrun listens on every address."""
-    need(shutil.which("ip") and subprocess.run(["unshare", "--net", "true"]).returncode == 0, "a network namespace")
-    apart = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+    apart = own_network()
     launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
     return output(*apart, *launch, *options, "train.py", env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
 
@@ -124,7 +123,7 @@ def test_compilers_shells_modules_and_mpi(tmp_path, source, command, finding):
     if finding == "mpi.root" and os.geteuid():
         pytest.skip("needs root")
     (tmp_path / "x.cpp").write_bytes(source.encode())
-    apart = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"] if program == "mpirun" else []
+    apart = own_network() if program == "mpirun" else []
     assert explain(output(*apart, *command.split()))[0].id == finding
 
 

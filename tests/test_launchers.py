@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 
 import pytest
 from support import PROGRAM, cli_json, long, need, rig, wait_until, with_mounts
-from training import inside, log_of, losses, metrics, processes_of, run, states
+from training import inside, log_of, losses, metrics, processes_of, resume, run, states
 from trainwright.core.runs import find_run
 from trainwright.recipes.project import create_project
 
@@ -67,9 +66,9 @@ def ended(answer):
 def test_each_launcher_and_engine(train_python, same_losses, left_alone, tmp_path, monkeypatch, changes, engine):
     need(shutil.which("mpirun"), "mpirun")
     python = rig("horovod") / "bin/python" if engine == "Horovod" else train_python
-    with socket.create_server(("127.0.0.1", 0)) as taken:  # and left in the shell by an earlier job
-        monkeypatch.setenv("MASTER_PORT", str(taken.getsockname()[1]))
-        answer = run(python, *TWO, *changes, "pretrain.checkpoint_every=99", code=0)
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        monkeypatch.setenv(name, "left by an earlier job")
+    answer = run(python, *TWO, *changes, "pretrain.checkpoint_every=99", code=0)
     assert f"world size 2, {engine}, fp32" in log_of(answer)
     assert losses(answer) == same_losses
     assert metrics(answer)[-1]["eval_loss"] == pytest.approx(metrics(left_alone[1])[-1]["eval_loss"], abs=1e-3)
@@ -91,7 +90,7 @@ def test_a_killed_rank_fails_the_run_and_resume_ends_at_the_same_loss(train_pyth
     newest = max(tmp_path.glob("output/pretrain/checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
     os.truncate(max(newest.rglob("*.pt"), key=os.path.getsize), 100)  # as a power cut can leave it
 
-    cli_json("resume", answer["run"], code=0)
+    resume(answer)
 
     assert f"Going on from checkpoint-{int(newest.name.partition('-')[2]) - 5}" in log_of(answer)
     assert losses(answer) == same_losses
@@ -118,7 +117,7 @@ def test_stop_and_a_killed_supervisor_both_save_first(train_python, same_losses,
     assert ended(alone)["state"] == "lost"
     lost_at = max(losses(alone))
 
-    cli_json("resume", alone["run"], code=0)
+    resume(alone)
     assert f"Going on from checkpoint-{lost_at}" in log_of(alone)
     assert {**losses(answer), **losses(alone)} == same_losses
 

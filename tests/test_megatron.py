@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import cli_json, wait_until
-from training import run, states
+from training import resume, run, states
 from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.forecast.shapes import shape_of
 from trainwright.recipes.megatron_command import unknown_flags
@@ -95,5 +95,5 @@ def test_its_ranks_are_told_to_save_and_a_stop_is_not_taken_for_the_end(train_py
     wait_until(lambda: len(list(tmp_path.glob("output/pretrain/rank-*"))) == 2)
     assert states(cli_json("stop", answer["run"])) == {"pretrain": "stopped"}
     assert (tmp_path / "output/pretrain/latest_checkpointed_iteration.txt").read_text() == "7"
-    assert states(cli_json("resume", answer["run"], code=0)) == {"pretrain": "succeeded"}
+    assert states(resume(answer)) == {"pretrain": "succeeded"}
     assert json.loads((tmp_path / "output/pretrain/ds_config.json").read_text())["train_batch_size"] == 8

@@ -82,7 +82,9 @@ def test_published_models_are_tuned_and_scored(train_python, tmp_path, monkeypat
     )
     source = "model.source=distilbert/distilbert-base-uncased"
     cli_json("init", ".", "--preset", "jcommonsenseqa", "--data", "q.json", shutil.copy("q.json", "v.json"), code=0)
-    run(train_python, source, "evaluate.batch_size=4", "evaluate.epochs=8", "launch.processes=2", code=0)
+    run(train_python, source, "evaluate.epochs=0.1", code=0)
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    run(train_python, source, "evaluate.batch_size=4", "evaluate.epochs=8", "launch.processes=2", code=0, env=offline)
     assert json.loads((tmp_path / "output/evaluate/eval_results.json").read_text())["eval_accuracy"] == 1
     (tmp_path / "trainwright.toml").write_text("[model]\nsource = 'distilbert/distilgpt2'\n[pretrain]\nsteps = 2")
     answer = run(train_python, "pretrain.learning_rate=1e-5", "evaluate.max_tokens=500", code=0)

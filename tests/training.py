@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
-from support import ROOT, cli_json
+from support import ROOT, cli_json, own_network
 
 
 def states(answer):
@@ -32,7 +32,13 @@ def settings(*changes):
 
 
 def run(python, *changes, options=("--force",), **more):
-    return cli_json("run", "--python", python, *options, *settings(*changes), **more)
+    has_launcher = any(change.startswith(("launch.processes", "launch.launcher", "report.wandb")) for change in changes)
+    prefix = own_network() if has_launcher else ()
+    return cli_json("run", "--python", python, *options, *settings(*changes), prefix=prefix, **more)
+
+
+def resume(answer):
+    return cli_json("resume", answer["run"], code=0, prefix=own_network())
 
 
 def processes_of(answer):

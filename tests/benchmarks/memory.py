@@ -21,6 +21,7 @@ from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.project import create_project, open_project
 
 RIGS = Path(os.environ.get("TRAINWRIGHT_RIGS") or Path(__file__).resolve().parents[2] / ".rigs")
+ONLY_LOOPBACK = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]  # torchrun listens everywhere
 BASE = "pretrain.steps=3 data.validation=0 launch.device=cpu"
 # Most CPUs multiply in bf16 a hundred times slower than in fp32, so those cases have few weights or few tokens.
 SHAPES = {
@@ -62,7 +63,7 @@ def measure(folder: Path, changes: tuple[str, ...]) -> int:
     run = [sys.executable, "-m", "trainwright", "run", folder, "--python", RIGS / "train", "--force"]
     settings = [word for change in changes for word in ("--set", change)]
     variables = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "TRAINWRIGHT_HOME": str(folder / "state")}
-    done = subprocess.run([*run, *settings], env=variables, capture_output=True, text=True)
+    done = subprocess.run([*ONLY_LOOPBACK, *run, *settings], env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:] + done.stdout)
     peak = json.loads((folder / "output/pretrain/train_results.json").read_text())["peak_memory_bytes"]
