@@ -2,13 +2,19 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import msgspec
+import pytest
 from support import ROOT, cli_json
 from trainwright.core.facts import load_facts
 from trainwright.core.progress import ProgressTracker
 from trainwright.core.runs import Run
+from trainwright.recipes.forecast.figures import work_out
+from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.project import open_project
+from trainwright.recipes.stage_settings import finished_stages, stage_calls
+from trainwright.recipes.stages.checkpoints import whole_checkpoints
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -55,3 +61,22 @@ def test_metrics():
 
 def test_a_sites_signatures():
     assert [one["severity"] for one in cli_json("signatures", V1 / "signatures.toml", code=0)["findings"]] == ["ok"]
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_finished_pipeline_has_nothing_to_do_again(version):
+    folder = shutil.copytree(ROOT / "tests/stored" / version / "project", Path("project"))
+    for stamp in folder.glob("output/*/stage.json"):
+        for name in json.loads(stamp.read_text()).get("made", []):  # too large to keep here
+            (stamp.parent / name).touch()
+    project = open_project("project")
+    calls = stage_calls(project, "python", Machine())
+    assert finished_stages(project, calls) == set(calls) == {one.name for one in folder.glob("output/*")}
+
+
+def test_a_checkpoint_and_what_its_run_measured():
+    folder = shutil.copytree(ROOT / "tests/stored/v2/project", Path("project")) / "output/pretrain"
+    for name, size in json.loads((folder / "checkpoint-4/complete").read_text())["files"].items():
+        (folder / "checkpoint-4" / name).write_bytes(bytes(size))
+    assert whole_checkpoints(folder) == [folder / "checkpoint-4"]
+    assert work_out(open_project("project"), Machine()).is_speed_measured
