@@ -9,11 +9,10 @@ from typing import Generic, TypeVar
 from msgspec.structs import replace
 
 from .facts import Driver, Fact, Gpu, observed
-from .samples import GpuLoad
+from .samples import NOT_ANSWERING, GpuLoad
 
 Answer = TypeVar("Answer")
 
-NOT_ANSWERING = "not answering"
 _WAIT_SECONDS = 0.5
 _HUNG_SECONDS = 8.0  # a healthy driver without persistence mode takes some seconds to start
 _RETRY_SECONDS = 30.0

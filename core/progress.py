@@ -12,6 +12,7 @@ from .formats.readings import Reading, Voice
 from .formats.stated import read_by_pattern, read_stream_line
 from .series import Points, Series, worth_keeping
 
+_NEVER_PLOTTED = ("tokens", "epoch", "tflops")
 _UNANSWERED_LOSSES = 50  # after so many from a lower voice alone, another program has taken over the log
 
 
@@ -213,6 +214,8 @@ class ProgressTracker:
         self._figures.update(values)
         for name, value in values.items():
             if (series := self._series.get(name)) is None:
+                if name in _NEVER_PLOTTED and not self._keeps_all:
+                    continue
                 series = self._series[name] = Series(None) if self._keeps_all else Series()
             series.add(step, value)
 

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from .facts import Gpu
 
 SAMPLES_VERSION = 1
+NOT_ANSWERING = "not answering"  # a GPU's error
 
 Throttle = Literal["power cap", "heat", "power brake", "hardware"]
 

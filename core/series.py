@@ -22,7 +22,7 @@ class Points(NamedTuple):
 
     def then(self, later: "Points") -> "Points":
         """Where the two overlap, `later` holds."""
-        kept = bisect_left(self.steps, later.steps[0])
+        kept = bisect_left(self.steps, later.steps[0]) if later.steps else len(self.steps)
         return Points([*self.steps[:kept], *later.steps], [*self.values[:kept], *later.values])
 
 

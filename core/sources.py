@@ -7,11 +7,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .formats.lines import is_whole
+from .giving_way import give_way
 from .progress import ProgressTracker, Training
 from .series import Points
 from .tail import Tail
 
 _BACKLOG = 2 << 20
+_PREVIEW_LINES = 1500
+_SAMPLES, _SAMPLE_BYTES = 400, 8 << 10
 
 
 class _Reader:
@@ -26,6 +29,7 @@ class _Reader:
         if lines and self._believed:
             lines, self._believed = [lines[0].removeprefix(self._believed), *lines[1:]], ""
         for line in lines:
+            give_way()
             self._read(line)
         drawn, _, last = unfinished.rpartition("\r")
         believed = unfinished if is_whole(last) else drawn
@@ -35,32 +39,59 @@ class _Reader:
 
 
 class _Followed:
-    """A file is read twice over: every byte in order, and, while that lags, its end as a preview."""
+    """Every byte of a file is read in order. While that lags, its end is a preview, and samples sketch the rest."""
 
     def __init__(self, path: Path, tracker: ProgressTracker, *, is_stream: bool) -> None:
         self.end, self.whole = Tail(path, backlog=_BACKLOG), Tail(path, backlog=None)
         self.exact = _Reader(tracker, is_stream=is_stream)
         self.preview: _Reader | None = None
+        self.sketch: dict[str, Points] | None = None
         self._is_stream = is_stream
 
     def read(self, seconds: float) -> list[str]:
         deadline, was_current = time.monotonic() + seconds, self.whole.position > 0 and not self.whole.is_behind
         lines = self.end.read_lines()
-        while True:
-            restarts, piece = self.whole.restarts, self.whole.read_lines()
-            if self.whole.restarts != restarts:
-                self.exact.tracker.start_over()
-            self.exact.feed(piece, "" if self.whole.is_behind else self.whole.unfinished)
-            if not self.whole.is_behind or time.monotonic() > deadline:
-                break
+        self._read_piece()
+        if self.preview and self.sketch is None and self.whole.size - self.whole.position > 4 * _BACKLOG:
+            self.sketch = self._sample()
+        # Far behind at the first look, the latest step comes before all else.
+        is_urgent = self.preview is None and self.whole.size - self.whole.position > 4 * _BACKLOG
+        while self.whole.is_behind and not is_urgent and time.monotonic() < deadline:
+            self._read_piece()
         if not self.whole.is_behind:
-            self.preview = None
+            self.preview = self.sketch = None
             if was_current and lines:
                 self.exact.tracker.note_time(self.whole.modified or time.time())
         else:
             self.preview = self.preview or _Reader(self.exact.tracker.for_later_part(), is_stream=self._is_stream)
-            self.preview.feed(lines, self.end.unfinished)
+            self.preview.feed(lines[-_PREVIEW_LINES:], self.end.unfinished)
         return lines
+
+    def _read_piece(self) -> None:
+        restarts, piece = self.whole.restarts, self.whole.read_lines()
+        if self.whole.restarts != restarts:
+            self.exact.tracker.start_over()
+            self.preview = self.sketch = None
+        self.exact.feed(piece, "" if self.whole.is_behind else self.whole.unfinished)
+
+    def _sample(self) -> dict[str, Points]:
+        tail = Tail(self.whole.path, backlog=None)
+        reader = _Reader(self.exact.tracker.for_later_part(), is_stream=self._is_stream)
+        for start in range(self.whole.position, self.whole.size, (self.whole.size - self.whole.position) // _SAMPLES):
+            reader.feed(tail.read_lines(range(start, start + _SAMPLE_BYTES)))
+        return reader.tracker.training().curves
+
+    def training(self) -> Training:
+        exact = self.exact.tracker.training()
+        if self.preview is None:
+            return exact
+        latest, curves = self.preview.tracker.training(), dict(exact.curves)
+        for name, sketched in (self.sketch or {}).items():
+            known = curves.get(name, Points())
+            curves[name] = known.then(sketched.since(known.steps[-1] + 1 if known.steps else 0))
+        for name, end in latest.curves.items():
+            curves[name] = curves.get(name, Points()).then(end)
+        return replace(latest, curves=curves)
 
 
 class Source:
@@ -89,17 +120,8 @@ class Source:
             self._stream.read(seconds)
         return self._log.read(seconds) if self._believed() is self._log else self.log.read_lines()
 
-    def training(self) -> tuple[Training, tuple[int, int] | None]:
-        """With the steps between which the history is not read yet."""
-        followed = self._believed()
-        exact = followed.exact.tracker.training()
-        if followed.preview is None:
-            return exact, None
-        latest = followed.preview.tracker.training()
-        curves = {name: exact.curves.get(name, Points()).then(end) for name, end in latest.curves.items()}
-        start = min((points.steps[0] for points in latest.curves.values()), default=0)
-        read_up_to = max((points.steps[-1] for points in exact.curves.values()), default=0)
-        return replace(latest, curves=exact.curves | curves), (read_up_to, start)
+    def training(self) -> Training:
+        return self._believed().training()
 
     def _believed(self) -> _Followed:
         return self._stream if self._stream and self._stream.exact.tracker.has_stream else self._log

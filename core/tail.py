@@ -44,11 +44,11 @@ class Tail:
     def is_behind(self) -> bool:
         return self.position < self.size
 
-    def read_lines(self) -> list[str]:
-        """The lines completed since the last call."""
+    def read_lines(self, span: range | None = None) -> list[str]:
+        """The lines completed since the last call; or those within a `span` of bytes further on."""
         try:
             with self.path.open("rb") as file:
-                data = self._rest + new if (new := self._read(file)) else b""
+                data = self._rest + new if (new := self._read(file, span)) else b""
             self.problem = ""
         except OSError as error:
             self.size, self.modified = self.position, None
@@ -68,7 +68,7 @@ class Tail:
             lines = list(map(decode_line, data[:end].split(b"\n")))
         return lines if self._backlog is None else [line[-_LONGEST_LINE:] for line in lines]
 
-    def _read(self, file: BinaryIO) -> bytes:
+    def _read(self, file: BinaryIO, span: range | None) -> bytes:
         """What is new, as UTF-8."""
         info = os.fstat(file.fileno())
         self.size, self.modified = info.st_size, info.st_mtime
@@ -78,14 +78,16 @@ class Tail:
         if not self.is_behind:
             return b""
         if self._unpacker:
-            return self._read_packed(file)
-        start = max(self.position, (self.size - self._backlog) // 4 * 4) if self._backlog else self.position
+            return b"" if span else self._read_packed(file)
+        if span is None:
+            span = range(self.size - self._backlog, self.size + 4) if self._backlog else range(_PIECE_BYTES)
+        start = max(self.position, span.start // 4 * 4)
         has_jumped, self.position = start > self.position, start
-        data = self._as_utf8(self._take(file, self._backlog + 4 if self._backlog else _PIECE_BYTES))
+        data = self._as_utf8(self._take(file, len(span)))
         if not has_jumped:
             return data
         self._rest = b""
-        return data.partition(b"\n")[2] if b"\n" in data else data.partition(b"\r")[2]
+        return data.partition(b"\n" if b"\n" in data[:_LONGEST_LINE] else b"\r")[2]
 
     def _take(self, file: BinaryIO, count: int) -> bytes:
         file.seek(self.position)

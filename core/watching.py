@@ -19,7 +19,7 @@ from .storage import absolute
 from .text import last_drawn
 
 MOST_NEW_LINES = 5000
-_HISTORY_SECONDS = 0.2  # in one look
+_HISTORY_SECONDS = 1.0  # in one look
 _RESULT_CHARACTERS = 4000
 
 
@@ -30,7 +30,6 @@ class Snapshot(Struct, kw_only=True, frozen=True):
     last_output: float | None = None  # None: there is no log yet
     problem: str = ""  # why the log cannot be read
     fraction_read: float = 1.0  # of the history
-    unread_steps: tuple[int, int] | None = None  # between which the curves have a gap for now
     plan: Plan | None = None  # None, like the rest, for a bare log
     status: Status | None = None
     stage: str = ""  # the one that `training` is of
@@ -60,9 +59,9 @@ class Watcher:
             lines = self._read_stages(self.target, status)
         else:
             lines = self._read(self._sources[""])
-        stages = {name: source.training() for name, source in self._sources.items()}
-        stage = next((name for name in reversed(stages) if "loss" in stages[name][0].curves), self._newest)
-        training, unread = stages.get(stage, (Training(progress=Progress()), None))
+        stages = self.trainings()
+        stage = next((name for name in reversed(stages) if "loss" in stages[name].curves), self._newest)
+        training = stages.get(stage) or Training(progress=Progress())
         if status and not _is_on_its_way(status, stage) and not training.is_finished:
             training = replace(training, progress=replace(training.progress, eta_seconds=None))
         newest = self._sources.get(self._newest)
@@ -73,7 +72,6 @@ class Watcher:
             last_output=newest.last_output if newest else None,
             problem=newest.log.problem if newest else "",
             fraction_read=min((source.fraction_read for source in self._sources.values()), default=1.0),
-            unread_steps=unread,
             plan=self._plan,
             status=status,
             stage=stage,
@@ -92,7 +90,7 @@ class Watcher:
 
     def trainings(self) -> dict[str, Training]:
         """By stage, as far as they have been read."""
-        return {name: source.training()[0] for name, source in self._sources.items()}
+        return {name: source.training() for name, source in self._sources.items()}
 
     def _read(self, source: Source) -> list[str]:
         restarts, lines = source.log.restarts, source.read(_HISTORY_SECONDS)[-MOST_NEW_LINES:]

@@ -291,8 +291,8 @@ def test_a_real_trainer_at_every_moment_of_its_log_and_a_real_engine(train_pytho
     trainers, _, engines = output.partition(b"ENGINE\n")
     watcher, steps = Watcher(Path("job.log")), []
     with open("job.log", "wb", buffering=0) as log:
-        for start in range(0, len(trainers), 7):
-            log.write(trainers[start : start + 7])
+        for redraw in trainers.splitlines(keepends=True):
+            log.write(redraw)
             if (progress := watcher.poll().progress).loss is not None:
                 steps.append(progress.step)
     assert steps == sorted(steps)

@@ -1,16 +1,18 @@
 """The wizard: six steps under a row of tabs."""
 
+import gc
 import os
 import sys
 from pathlib import Path
 from typing import ClassVar
 
-from textual import on
+from textual import events, on
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import ContentSwitcher, Footer, Input, Label, Tab, Tabs
 
+from ..core.giving_way import claim_way
 from ..core.runs import Run, run_to_reopen
 from .background import Job
 from .monitoring import WatchOptions
@@ -93,10 +95,21 @@ class Wizard(App[None]):
         yield Footer()
 
     def on_mount(self) -> None:
-        sys.setswitchinterval(_SWITCH_SECONDS)
         self._enter()
         if self._may_reopen:
             Job(self._current(), self._current().show_problem).once(_run_left_open, self._reopen)
+
+    def on_ready(self) -> None:
+        if not self.is_headless:
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            # A repaint makes thousands of short-lived objects. Walking all the lasting ones for that stalls the keys.
+            gc.freeze()
+            gc.set_threshold(20_000)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.MouseDown):
+            claim_way()
+        await super().on_event(event)
 
     def _reopen(self, found: tuple[Run, bool] | None) -> None:
         if found is None or self.step != STEPS[0]:

@@ -78,7 +78,7 @@ class Monitor:
         self._last_lines.extend(first.new_lines[-5:])
         while True:
             yield (look := self.look())
-            time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0.05)
+            time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0)
 
     def look_once(self) -> Look:
         """With the log explained, and as much of its history as a second allows."""

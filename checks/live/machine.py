@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from ...core.durations import duration
-from ...core.samples import GpuLoad, Sample
+from ...core.samples import NOT_ANSWERING, GpuLoad, Sample
 from ...core.series import Points
 from ...core.text import format_bytes, join_words
 from ...core.trends import Machine
@@ -27,21 +27,21 @@ def name_gpus(gpus: list[GpuLoad]) -> str:
 def judge_hardware(sample: Sample) -> Iterator[Finding]:
     """What is wrong whoever uses the machine."""
     kernel_log = Fix(summary="Look for Xid lines in the kernel's log.", commands=["dmesg | grep -i xid"])
-    if sample.driver == "timed_out":
-        cause = "A call into it has not returned. Programs that use a GPU will most likely hang too."
+    hung = [gpu for gpu in sample.gpus if gpu.error == NOT_ANSWERING]
+    if hung or sample.driver == "timed_out":
         yield Finding(
             id="live.driver-hung",
             severity="warning",
-            title="The NVIDIA driver is not answering",
-            cause=cause,
+            title="The NVIDIA driver is not answering" + f" about {name_gpus(hung)}" * bool(hung),
+            cause="A call into it has not returned. If that lasts, programs that use the GPU will hang too.",
             fixes=[kernel_log],
         )
-    if lost := [gpu for gpu in sample.gpus if gpu.error]:
+    if lost := [gpu for gpu in sample.gpus if gpu.error not in (None, NOT_ANSWERING)]:
         yield Finding(
             id="live.gpu-lost",
             severity="error",
-            title=f"{name_gpus(lost)}: {(lost[0].error or '').removeprefix('GPU is ')}",
-            cause="The driver cannot reach it, and a rank on it will fail or hang. It usually takes a reboot.",
+            title=f"The driver cannot reach {name_gpus(lost)}",
+            cause=f"It says: {lost[0].error}. A rank there will fail or hang. It usually takes a reboot.",
             fixes=[kernel_log],
         )
     if damaged := [gpu for gpu in sample.gpus if gpu.uncorrected_ecc_errors]:

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import fcntl
 import math
+import multiprocessing
 import os
 import random
 import shutil
@@ -70,6 +71,11 @@ class Terminal:
         os.write(self._own_end, key.encode())
         return self.wait_for(words) - pressed
 
+    def wait_until_idle(self):
+        while self.process.cpu_percent(interval=2) > 10:
+            pass
+        return time.perf_counter() - 2
+
     def cpu_seconds(self):
         return sum(self.process.cpu_times()[:2])
 
@@ -87,26 +93,24 @@ class Terminal:
 
 @contextlib.contextmanager
 def training(path, steps_a_second, earlier=5000):
-    """A log that this process writes, and so is found as its job."""
-    stopped = threading.Event()
-    with path.open("w") as log:
+    """A process that writes the log."""
 
-        def write():
-            began, step = time.monotonic(), earlier
-            while not stopped.wait(0.05):
+    def write():
+        with path.open("w") as log:
+            began, step = time.monotonic(), 0
+            while True:
                 due = earlier + int((time.monotonic() - began) * steps_a_second)
                 log.writelines(map(megatron, range(step + 1, due + 1)))
                 log.flush()
                 step = due
+                time.sleep(0.05)
 
-        log.writelines(map(megatron, range(1, earlier + 1)))
-        log.flush()
-        (writer := threading.Thread(target=write)).start()
-        try:
-            yield
-        finally:
-            stopped.set()
-            writer.join()
+    (writer := multiprocessing.get_context("fork").Process(target=write)).start()
+    try:
+        yield
+    finally:
+        writer.kill()
+        writer.join()
 
 
 def rest(folder, nvitop):
@@ -144,7 +148,7 @@ def huge(folder, _):
     with Terminal([*WATCH, path], SIZES[0]) as terminal:
         terminal.wait_for("reading history")
         report_keys("while the history is read", terminal)
-        filled = terminal.wait_for("history 99%", 900) - terminal.started
+        filled = terminal.wait_until_idle() - terminal.started
         print(f"The history is in after {filled:.0f} s, with a peak of {terminal.megabytes('VmHWM'):.0f} MB")
     path.unlink()
 
@@ -160,9 +164,10 @@ def report_keys(when, terminal):
 
 
 def flood(folder, _):
-    with training(folder / "flood.log", 10_000), Terminal([*WATCH, folder / "flood.log"], SIZES[0]) as terminal:
-        time.sleep(5)
-        report_keys("under 10,000 lines a second", terminal)
+    for rate in (0, 10_000):
+        with training(folder / "flood.log", rate), Terminal([*WATCH, folder / "flood.log"], SIZES[0]) as terminal:
+            time.sleep(5)
+            report_keys(f"under {rate:,} lines a second", terminal)
 
 
 def million(folder, _):

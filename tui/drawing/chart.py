@@ -25,7 +25,6 @@ class Frame(NamedTuple):
     first_step: float
     last_step: float
     is_log: bool = False
-    gap: tuple[int, int] | None = None  # steps that are not to be joined
 
 
 class _Column(NamedTuple):
@@ -44,9 +43,8 @@ def draw_chart(traces: list[Trace], frame: Frame, width: int, height: int) -> li
     if high - low <= 1e-9 * abs(high):
         low, high = low - (pad := abs(high) / 10 or 1), high + pad
     canvas = _Canvas(cells, lines, low, high)
-    gap = [(step - frame.first_step) / (frame.last_step - frame.first_step) * 2 * cells for step in frame.gap or ()]
     for trace, (columns, broken) in zip(traces, summaries, strict=True):
-        canvas.draw(trace, columns, sum(gap) / 2 if gap else -1)
+        canvas.draw(trace, columns)
         for x in broken if trace.form != "dashes" else ():
             canvas.put(x // 2, 0, "×", "bold bad")
     labels = _value_labels(canvas, low, high, is_log=frame.is_log) if every else {}
@@ -112,19 +110,19 @@ class _Canvas:
                 row.append((text, style))
         return row
 
-    def draw(self, trace: Trace, columns: list[_Column], gap: float) -> None:
+    def draw(self, trace: Trace, columns: list[_Column]) -> None:
         if trace.form == "marks":
             for column in columns[:: -(1 + 5 * len(columns) // max(1, 2 * len(self._cells[0])))]:
                 self.put(column.x // 2, self.dot_row(column.mean) // 4, "◆", trace.style)
             return
         if trace.smoothing and trace.form == "line":
-            self._stroke(columns, "faint", gap, is_dashed=False)
+            self._stroke(columns, "faint", is_dashed=False)
         shown = _smoothed(columns, trace.smoothing) if trace.smoothing else columns
-        self._stroke(shown, trace.style, gap, is_dashed=trace.form == "dashes")
+        self._stroke(shown, trace.style, is_dashed=trace.form == "dashes")
 
-    def _stroke(self, columns: list[_Column], style: str, gap: float, *, is_dashed: bool) -> None:
+    def _stroke(self, columns: list[_Column], style: str, *, is_dashed: bool) -> None:
         bits: dict[tuple[int, int], int] = {}
-        for x, top, bottom in self._runs(columns, gap):
+        for x, top, bottom in self._runs(columns):
             if not (is_dashed and x // 2 % 2):
                 for y in range(top, bottom + 1):
                     cell = x >> 1, y >> 2
@@ -132,13 +130,13 @@ class _Canvas:
         for (x, y), code in bits.items():
             self._cells[y][x] = chr(code), style
 
-    def _runs(self, columns: list[_Column], gap: float) -> list[tuple[int, int, int]]:
+    def _runs(self, columns: list[_Column]) -> list[tuple[int, int, int]]:
         """A column of dots, and its top and bottom. Each touches the one before."""
         runs: list[tuple[int, int, int]] = []
         before = None
         for column in columns:
             parts = [(column.x, self.dot_row(column.high), self.dot_row(column.low))]
-            if before is None or before.x < gap < column.x:
+            if before is None:
                 runs += parts
                 parts = []
             elif column.x - before.x > 1:
@@ -188,7 +186,7 @@ def _value_labels(canvas: _Canvas, low: float, high: float, *, is_log: bool) -> 
 
 
 def _step_axis(frame: Frame, cells: int) -> Row:
-    steps = [step for step in round_numbers(frame.first_step, frame.last_step, max(1, cells // 11)) if step % 1 == 0]
+    steps = [step for step in round_numbers(frame.first_step, frame.last_step, max(2, cells // 11)) if step % 1 == 0]
     row, used, width = [("╰", "frame")], 0, cells + _MARGIN + 1
     for step, label in zip(steps, _labelled(steps), strict=True):
         middle = _MARGIN + 1 + int((step - frame.first_step) / (frame.last_step - frame.first_step) * cells)

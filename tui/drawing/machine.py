@@ -147,12 +147,11 @@ def _host_rows(load: HostLoad, width: int) -> list[Row]:
 def _host_history(machine: Machine, width: int, height: int) -> list[Row]:
     """In the rows that are to spare."""
     tops = {"RAM": machine.sample.load.memory_total_bytes, "CPU": 100}
-    shown = list(tops)[: height // _HISTORY_ROWS] or ["RAM"]
+    if not (shown := list(tops)[: max(0, height) // _HISTORY_ROWS]):
+        return [[]] * height
     rows: list[Row] = []
-    for name, part in zip(shown, shares(max(0, height), len(shown)), strict=True):
-        graph = (
-            history(machine.trends.get(name.lower(), Points()), tops[name], width - 5, part, "faint") if part else []
-        )
+    for name, part in zip(shown, shares(height, len(shown)), strict=True):
+        graph = history(machine.trends.get(name.lower(), Points()), tops[name], width - 5, part, "faint")
         rows += [[((name if y == part - 1 else "").ljust(5), "muted"), *row] for y, row in enumerate(graph)]
     return rows
 

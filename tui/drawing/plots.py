@@ -7,7 +7,7 @@ from ...checks.live.training import THROUGHPUTS, first_broken
 from ...core.progress import Training
 from ...core.series import Points
 from .chart import Frame, Trace, draw_chart, round_numbers
-from .rows import Row, box, centred, edge, fit, joined, outside, shares, short, width_of
+from .rows import Row, box, centred, edge, fit, joined, outside, shares, steady, width_of
 
 SMOOTHINGS = (0, 7, 21)
 _TITLES = {
@@ -61,15 +61,13 @@ def step_range(training: Training, view: PlotView) -> tuple[float, float]:
 class Plots:
     """Curves are costly to draw and so are drawn once; the titles, which hold the latest figures, each time."""
 
-    def __init__(
-        self, training: Training, view: PlotView, gap: tuple[int, int] | None, width: int, height: int
-    ) -> None:
+    def __init__(self, training: Training, view: PlotView, width: int, height: int) -> None:
         self._view, self._bands = view, list[list[tuple[str, int, list[Row]]]]()
         names = metrics_of(training)
         self._main = view.metric if view.metric in names else names[0]
         others = [name for name in names if name != self._main][: width // _SMALL_WIDTH]
         small = max(_SMALL_HEIGHT, height * 2 // 5) if others and height >= _LARGE_HEIGHT + _SMALL_HEIGHT else 0
-        frame = Frame(*step_range(training, view), gap=gap)
+        frame = Frame(*step_range(training, view))
         bands = [([self._main], height - small, frame._replace(is_log=view.is_log)), (others, small, frame)]
         for band, rows, its_frame in bands[: 1 + bool(small)]:
             sized = zip(band, shares(width, len(band)), strict=True)
@@ -88,11 +86,11 @@ class Plots:
     def _top(self, name: str, latest: Training, width: int) -> Row:
         view, is_main, figures = self._view, name == self._main, latest.figures
         title = _TITLES[name] + "/GPU" * (name == "tokens_per_second" and latest.is_per_gpu)
-        value = f" {short(figures[name], 3 + is_main)}" if name in figures else ""
+        value = f" {steady(figures[name], 3 + is_main)}" if name in figures else ""
         title = "LR" if name == "learning_rate" and len(title + value) > width - 6 else title
         legend: list[Row] = [[(title, "bold"), (value, _STYLES.get(name, "good"))]]
         if name == "loss" and "eval_loss" in figures:
-            legend.append([("◆ ", "amber"), ("eval ", "muted"), (short(figures["eval_loss"], 4), "amber")])
+            legend.append([("◆ ", "amber"), ("eval ", "muted"), (steady(figures["eval_loss"], 4), "amber")])
         if is_main and view.other and name in view.other.curves:
             legend.insert(1, [("⠒ ⠒ ", "muted"), *fit([outside(view.other_name, "muted")], width // 3)])
             legend[1] = [(text, style) for text, style in legend[1] if text.strip()]

@@ -4,6 +4,7 @@ A row is plain data, so that only those that have changed need to be drawn again
 """
 
 import math
+import re
 import textwrap
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -143,6 +144,15 @@ def short(value: float, digits: int = 3) -> str:
         (pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if abs(rounded) >= pair[0]), (1, "")
     )
     return f"{rounded / size:.{digits}g}{unit}"
+
+
+def steady(value: float, digits: int = 3) -> str:
+    """`short` with its last zeros, so that a figure that keeps changing keeps its width."""
+    found = re.fullmatch(r"(-?)([\d.]+)(.*)", text := short(value, digits))
+    if not found or not value:
+        return text
+    missing = digits - len(found[2].replace(".", "").lstrip("0"))
+    return found[1] + found[2] + "." * (missing > 0 and "." not in found[2]) + "0" * missing + found[3]
 
 
 def short_bytes(count: float) -> str:

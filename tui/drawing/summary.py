@@ -8,7 +8,7 @@ from ...core.progress import Training
 from ...core.runs import Run, Status
 from ..monitoring import Look
 from ..render import short_path
-from .rows import Row, apart, joined, mark, meter, outside, short, width_of
+from .rows import Row, apart, joined, mark, meter, outside, steady, width_of
 
 _LOG_ENDINGS = {"finished": "succeeded", "failed": "failed", "ended": "stopped"}
 _FRESH_SECONDS = 60
@@ -88,7 +88,14 @@ def _figures(training: Training, width: int) -> Row:
     def figure(label: str, name: str, digits: int = 3) -> Row:
         value = figures.get(name)
         style = "bold" if value is not None and value - value == 0 else "bold bad"
-        return [] if value is None else [(f"{label} ", "muted"), (short(value, digits), style)]
+        return (
+            []
+            if value is None
+            else [
+                (f"{label} ", "muted"),
+                (f"{value:,.0f}" if name == "loss_scale" and value >= 1 else steady(value, digits), style),
+            ]
+        )
 
     pace = training.seconds_per_step
     parts: list[Row] = [
@@ -99,9 +106,9 @@ def _figures(training: Training, width: int) -> Row:
         figure("eval", "eval_loss", 4),
         figure("lr", "learning_rate"),
         figure("grad", "grad_norm"),
-        [("s/step ", "muted"), (short(pace), "bold")] if pace else [],
-        figure("epoch", "epoch"),
-        figure("scale", "loss_scale", 6) if figures.get("loss_scale") != 1 else [],
+        [("s/step ", "muted"), (steady(pace), "bold")] if pace else [],
+        [("epoch ", "muted"), (f"{figures['epoch']:.3g}", "bold")] if "epoch" in figures else [],
+        figure("scale", "loss_scale") if figures.get("loss_scale") != 1 else [],
     ]
     return joined(parts, width)
 

@@ -35,7 +35,7 @@ _ON_PLOT = {
     "left": "pan(-1)",
     "right": "pan(1)",
 }
-_ON_LOG = {"slash": "search", "k": "choose_rank", "z": "fold", "n": "next(1)", "N": "next(-1)"}
+_ON_LOG = {"z": "fold", "n": "next(1)", "N": "next(-1)"}
 _MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}
 
 
@@ -60,6 +60,9 @@ class MonitorStep(Step):
         Binding("h", "switch_machine", show=False),
         Binding("b", "bell", show=False),
         Binding("t", "app.toggle_dark", show=False),
+        # With priority, so that the field has the focus before the next key arrives, however fast that is.
+        Binding("slash", "on_log('search')", show=False, priority=True),
+        Binding("k", "on_log('choose_rank')", show=False, priority=True),
         *(Binding(key, f"on_plot('{action}')", show=False) for key, action in _ON_PLOT.items()),
         *(Binding(key, f"on_log('{action}')", show=False) for key, action in _ON_LOG.items()),
         *(Binding(key, f"move({rows})", show=False) for key, rows in _MOVES.items()),

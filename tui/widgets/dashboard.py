@@ -63,7 +63,8 @@ class Dashboard(Vertical):
         before, self._look, snapshot = self._look, look, look.snapshot
         is_news = before is None or before.ending != look.ending or len(before.alerts) < len(look.alerts)
         self.browser.pane.extend(snapshot.new_lines, snapshot.unfinished_line)
-        self.plot.show(snapshot.training, snapshot.unread_steps, at_once=is_news or look.ending is not None)
+        is_reading = before is not None and before.snapshot.fraction_read < 1
+        self.plot.show(snapshot.training, at_once=is_news or is_reading or look.ending is not None)
         self._account.show(look, as_alerts=self.view == "alerts")
         self._summary.redraw()
         self._arrange()

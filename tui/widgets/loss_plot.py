@@ -8,7 +8,7 @@ from ..drawing.plots import SMOOTHINGS, Plots, PlotView, metrics_of, no_plots, s
 from ..drawing.rows import Row
 from .rows_view import RowsView
 
-_SHORTEST_REST, _LONGEST_REST = 0.9, 5.0
+_LONGEST_REST = 8.0
 _REST_PER_STEP = 0.01  # one more step hardly moves a long curve, and drawing competes with the training for the CPU
 _CLOSEST_ZOOM = 1 << 16
 _NARROWEST, _LOWEST = 14, 3
@@ -19,7 +19,6 @@ class LossPlot(RowsView):
         super().__init__()
         self.view = PlotView()
         self._training: Training | None = None
-        self._gap: tuple[int, int] | None = None
         self._drawn: Training | None = None
         self._drawn_at = 0.0
         self._plots: Plots | None = None
@@ -29,13 +28,13 @@ class LossPlot(RowsView):
     def points(self) -> list[tuple[int, float]]:
         return self._training.curves.get("loss", Points()).pairs() if self._training else []
 
-    def show(self, training: Training | None, gap: tuple[int, int] | None = None, *, at_once: bool = False) -> None:
-        before, was_reading, self._training, self._gap = self._training, self._gap is not None, training, gap
-        if training is None or self._drawn is None or (was_reading and not gap):
+    def show(self, training: Training | None, *, at_once: bool = False) -> None:
+        before, self._training = self._training, training
+        if training is None or self._drawn is None:
             self._replot()
         elif not _is_same(training, self._drawn):
             count = max((len(points.steps) for points in self._drawn.curves.values()), default=0)
-            rest = _SHORTEST_REST if gap else min(_LONGEST_REST, count * _REST_PER_STEP / self.view.zoom)
+            rest = min(_LONGEST_REST, count * _REST_PER_STEP / self.view.zoom)
             if at_once or time.monotonic() - self._drawn_at >= rest:
                 self._replot()
             elif before and training.figures != before.figures:
@@ -50,7 +49,7 @@ class LossPlot(RowsView):
             self._drawn = None
             return no_plots(width, height)
         if self._plots is None or self._plotted_for != (width, height):
-            self._plots, self._plotted_for = Plots(self._training, self.view, self._gap, width, height), (width, height)
+            self._plots, self._plotted_for = Plots(self._training, self.view, width, height), (width, height)
             self._drawn, self._drawn_at = self._training, time.monotonic()
         return self._plots.rows(self._training)
 

@@ -46,29 +46,30 @@ class RowsView(Widget):
         return self._draw(width, height) if self._draw else []
 
     def redraw(self) -> None:
-        width, height = self._drawn_for = self.size
-        if not width:  # hidden
-            return
-        before, self._rows = self._rows, self.rows_for(width, height)
-        if self._fits_rows and len(self._rows) != len(before):
-            self.styles.height = max(1, len(self._rows))
+        before, (width, height) = self._rows, self._draw_rows()
         pairs = enumerate(zip_longest(before, self._rows))
         if changed := [Region(0, y, width, 1) for y, (old, new) in pairs if old != new and y < height]:
             self.refresh(*changed)
 
-    def on_resize(self) -> None:
-        self.redraw()
+    def _draw_rows(self) -> tuple[int, int]:
+        width, height = self._drawn_for = self.size
+        if width:  # else it is hidden, and is drawn when it is next painted
+            count, self._rows = len(self._rows), self.rows_for(width, height)
+            if self._fits_rows and len(self._rows) != count:
+                self.styles.height = max(1, len(self._rows))
+        return width, height
 
-    def on_show(self) -> None:
-        self.redraw()
+    def render_lines(self, crop: Region) -> list[Strip]:
+        if self._drawn_for != self.size:
+            self._draw_rows()
+            self._styles_cache.clear()
+        return super().render_lines(crop)
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
         self._rich_styles.clear()
 
     def render_line(self, y: int) -> Strip:
-        if self._drawn_for != self.size:  # a pane that was hidden can be drawn before it is told of its size
-            self.redraw()
         styles = self._rich_styles
         row = self._rows[y] if y < len(self._rows) else []
         segments = [Segment(text, styles.get(name) or self._rich_style(name)) for text, name in row if text]
