@@ -19,8 +19,8 @@ from .text import printable
 # In the order of trust: under srun or mpirun, torchrun's own RANK is the finer one.
 _RANK_VARIABLES = ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _COMPILERS = ("nvcc", "cicc", "ptxas", "cc1plus", "cc1", "clang++", "ninja", "cl.exe", "nvcc.exe", "ninja.exe")
-_SEARCH_SECONDS = 5.0
-_SEARCH_SHARE = 0.002  # of a core: on a server with thousands of processes, search less often
+_LOOK_SECONDS, _LONGEST_SEARCH_PAUSE = 3.0, 60.0
+_SEARCH_SHARE = 0.003  # of a core: on a server with thousands of processes, search less often
 
 
 class _Member(NamedTuple):
@@ -42,47 +42,44 @@ class Crew:
         self._stage_pid: int | None = None
         self._ranks_seen: dict[int, int] = {}  # and their pids
         self._cpu: dict[int, float] = {}
-        self._looked = self._next_look = 0.0
+        self._looked = self._next_look = self._next_search = 0.0
 
     def look(self) -> None:
-        now, cpu_before = time.monotonic(), time.thread_time()
-        if now < self._next_look:
+        if (now := time.monotonic()) < self._next_look:
             return
-        self._members = {one.pid: member for one in self._search() if (member := self._member(one))}
+        # A rank whose launcher has died is nobody's descendant, but is still the job's.
+        known = [member.process for member in self._members.values() if member.process.is_running()]
+        processes = {one.pid: one for one in (*self._search(now), *known) if one.pid != os.getpid()}
+        self._members = {pid: member for pid, one in processes.items() if (member := self._member(one))}
         variable = next((name for name in _RANK_VARIABLES if any(name in m.ranks for m in self._members.values())), "")
         self.rank_of = {pid: member.ranks.get(variable) for pid, member in self._members.items()}
         self._observe(now - self._looked)
         self.stale_locks = [] if self.compilers else self._stale_locks()
-        self._looked = now
-        self._next_look = now + max(_SEARCH_SECONDS, (time.thread_time() - cpu_before) / _SEARCH_SHARE)
+        self._looked, self._next_look = now, now + _LOOK_SECONDS
 
     def hurry(self) -> None:
-        """Have the next look be a real one."""
-        self._next_look = 0.0
+        """Have the next look be a thorough one."""
+        self._next_look = self._next_search = 0.0
 
-    def _search(self) -> list[psutil.Process]:
-        roots = self._stage(self._target) if isinstance(self._target, Run) else _writers(self._target)
-        # A rank whose launcher has died is nobody's descendant, but is still the job's.
-        found = {one.pid: one for one in (member.process for member in self._members.values()) if one.is_running()}
-        covered: set[int] = set()
-        for root in sorted(roots):
-            with contextlib.suppress(psutil.Error):
-                if root not in covered:
-                    family = [leader := psutil.Process(root), *leader.children(recursive=True)]
-                    covered.update(one.pid for one in family)
-                    found |= {one.pid: one for one in family}
-        found.pop(os.getpid(), None)
-        return list(found.values())
+    def _search(self, now: float) -> list[psutil.Process]:
+        if isinstance(self._target, Run):
+            self._note_stage(self._target)
+        if now < self._next_search:
+            return []
+        cpu_before = time.thread_time()
+        roots = {self._stage_pid} if isinstance(self._target, Run) else _writers(self._target)
+        found = _families({pid for pid in roots if pid})
+        self._next_search = now + min(_LONGEST_SEARCH_PAUSE, (time.thread_time() - cpu_before) / _SEARCH_SHARE)
+        return found
 
-    def _stage(self, run: Run) -> set[int]:
+    def _note_stage(self, run: Run) -> None:
         pid = None
         with contextlib.suppress(UserError):
             status = run.status()
             stages = [stage for stage in status.stages if status.is_local and stage.state in ("running", "lost")]
             pid = next((stage.pid for stage in stages if is_alive(stage.pid, stage.pid_started)), None)
         if pid != self._stage_pid:
-            self._stage_pid, self._ranks_seen = pid, {}
-        return {pid} if pid else set()
+            self._stage_pid, self._ranks_seen, self._next_search = pid, {}, 0.0
 
     def _member(self, process: psutil.Process) -> _Member | None:
         try:
@@ -145,6 +142,16 @@ class Crew:
         return sorted(map(printable, locks))
 
 
+def _families(roots: set[int]) -> list[psutil.Process]:
+    found: dict[int, psutil.Process] = {}
+    for root in sorted(roots):  # a parent is most often the older, and brings the others along
+        with contextlib.suppress(psutil.Error):
+            if root not in found:
+                found[root] = psutil.Process(root)
+                found |= {one.pid: one for one in found[root].children(recursive=True)}
+    return list(found.values())
+
+
 def _writers(log: Path) -> set[int]:
     """Those that have the log open for writing, and those that print into a `tee` that has."""
     if sys.platform != "linux":
@@ -176,6 +183,14 @@ def _is_for_writing(descriptor: str) -> bool:
         return bool(os.lstat(descriptor).st_mode & 0o200)
     except OSError:
         return False
+
+
+def log_of(pid: int) -> Path | None:
+    """The file that a process prints into. Only one's own processes show it, and only on Linux."""
+    files = _open_files(pid)
+    return next(
+        (Path(link) for number in "12" if os.path.isfile(link := files.get(number, "")) and link[0] == "/"), None
+    )
 
 
 def describe_process(pid: int) -> tuple[str | None, str | None]:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from .crew import log_of
 from .recording import parse_samples, samples_file
 from .resources import Sampler
-from .runs import Run
+from .runs import Run, runs_folder
 from .samples import Sample
 from .tail import Tail
 from .trends import Machine, Trends
@@ -32,6 +33,12 @@ class MachineWatcher:
         self._live.add(sample)
         self.live = self._live.machine(sample)
         return self.live
+
+    def logs_of_gpu_jobs(self) -> list[Path]:
+        """Those of the user's jobs on the GPUs here that are not our runs."""
+        pids = [process.pid for gpu in self.live.sample.gpus for process in gpu.processes] if self.live else []
+        logs = dict.fromkeys(filter(None, map(log_of, pids)))
+        return [log for log in logs if runs_folder().resolve() not in log.parents]
 
     def _read_record(self) -> list[Sample]:
         samples: list[Sample] = []

@@ -2,6 +2,7 @@
 
 import re
 import time
+from itertools import accumulate
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from .series import Points
 from .tail import Tail
 
 _BACKLOG = 2 << 20
-_PREVIEW_LINES = 1500
+_PREVIEW_CHARACTERS = 1 << 19
 _SAMPLES, _SAMPLE_BYTES = 400, 8 << 10
 
 
@@ -64,7 +65,8 @@ class _Followed:
                 self.exact.tracker.note_time(self.whole.modified or time.time())
         else:
             self.preview = self.preview or _Reader(self.exact.tracker.for_later_part(), is_stream=self._is_stream)
-            self.preview.feed(lines[-_PREVIEW_LINES:], self.end.unfinished)
+            count = sum(size < _PREVIEW_CHARACTERS for size in accumulate(map(len, reversed(lines))))
+            self.preview.feed(lines[len(lines) - count :], self.end.unfinished)
         return lines
 
     def _read_piece(self) -> None:
@@ -107,7 +109,10 @@ class Source:
 
     @property
     def last_output(self) -> float | None:
-        return max(filter(None, (self.log.modified, self._stream.end.modified if self._stream else None)), default=None)
+        return max(
+            (one.end.modified for one in (self._log, self._stream) if one and one.end.modified is not None),
+            default=None,
+        )
 
     @property
     def fraction_read(self) -> float:

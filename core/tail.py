@@ -83,8 +83,8 @@ class Tail:
             span = range(self.size - self._backlog, self.size + 4) if self._backlog else range(_PIECE_BYTES)
         start = max(self.position, span.start // 4 * 4)
         has_jumped, self.position = start > self.position, start
-        data = self._as_utf8(self._take(file, len(span)))
-        if not has_jumped:
+        data = self._as_utf8(raw := self._take(file, len(span)))
+        if not has_jumped or raw.startswith(b"\0" * 8):
             return data
         self._rest = b""
         return data.partition(b"\n" if b"\n" in data[:_LONGEST_LINE] else b"\r")[2]

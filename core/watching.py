@@ -1,7 +1,6 @@
 """Look at a run or a log, again and again, reading only what is new."""
 
 import re
-import time
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,7 +11,7 @@ from .errors import UserError
 from .logs import open_logs
 from .plans import Plan
 from .progress import Progress, Training
-from .runs import Run, Status, current_run, find_run, run_named
+from .runs import Run, Status, current_run, find_run, list_runs, run_named
 from .series import Points
 from .sources import Source
 from .storage import absolute
@@ -65,11 +64,13 @@ class Watcher:
         if status and not _is_on_its_way(status, stage) and not training.is_finished:
             training = replace(training, progress=replace(training.progress, eta_seconds=None))
         newest = self._sources.get(self._newest)
+        # A stage that was resumed has an old log, but has not been silent for that long.
+        times = [newest.last_output if newest else None, *(one.started for one in (status.stages if status else []))]
         return Snapshot(
             training=training,
             new_lines=lines[-MOST_NEW_LINES:],
             unfinished_line=last_drawn(newest.log.unfinished) if newest else "",
-            last_output=newest.last_output if newest else None,
+            last_output=max((when for when in times if when is not None), default=None),
             problem=newest.log.problem if newest else "",
             fraction_read=min((source.fraction_read for source in self._sources.values()), default=1.0),
             plan=self._plan,
@@ -78,14 +79,13 @@ class Watcher:
             result=read_result(self._plan) if self._plan and status and status.state == "succeeded" else "",
         )
 
-    def read_through(self, patience: float | None = None) -> Snapshot:
-        """Look until all is read; or, after `patience` seconds, until the latest step and loss are known."""
-        began, lines = time.monotonic(), list[str]()
+    def read_through(self, *, only_latest: bool = False) -> Snapshot:
+        """Look until all is read, or only until the latest step and loss are known."""
+        lines: list[str] = []
         while True:
             snapshot = self.poll()
             lines = [*lines, *snapshot.new_lines][-MOST_NEW_LINES:]
-            is_enough = patience is not None and time.monotonic() - began >= patience
-            if snapshot.fraction_read == 1 or (is_enough and snapshot.progress.loss is not None):
+            if snapshot.fraction_read == 1 or (only_latest and snapshot.progress.loss is not None):
                 return replace(snapshot, new_lines=lines)
 
     def trainings(self) -> dict[str, Training]:
@@ -128,20 +128,33 @@ def read_result(plan: Plan) -> str:
 
 
 def find_target(name: str | None, *, may_come_later: bool = False) -> Run | Path | None:
-    """What `watch NAME` means: a run or a log. With no name, the current run if there is one."""
+    """What `watch NAME` means: a run, a project's folder or a log. With no name, the current run if there is one."""
     if not name:
         return current_run()
     path = absolute(name)
     if path.is_file():
         _require_text(path)
         return path
-    if run_named(name) is None and (path.exists() or path.suffix or path.parent != Path.cwd()):
-        if path.exists():
-            raise UserError(f"{name} is neither a log file nor a run.")
-        if may_come_later:
-            return path
-        raise UserError(f"{name} is neither a log file nor a run. To wait for it to appear, add --follow.")
-    return find_run(name)
+    if run := run_named(name) or (_run_of_project(path) if path.is_dir() else None):
+        return run
+    if path.exists():
+        raise UserError(f"{name} is neither a log file nor a run.")
+    if not path.suffix and path.parent == Path.cwd() and not name.startswith("."):
+        return find_run(name)
+    if may_come_later:
+        return path
+    raise UserError(f"{name} is neither a log file nor a run. To wait for it to appear, add --follow.")
+
+
+def _run_of_project(folder: Path) -> Run | None:
+    """The newest whose outputs go there."""
+    for run, _ in list_runs():
+        if (writes := run.plan().writes) and folder.resolve() in (
+            Path(writes).resolve(),
+            Path(writes).resolve().parent,
+        ):
+            return run
+    return None
 
 
 def _require_text(path: Path) -> None:

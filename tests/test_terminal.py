@@ -19,7 +19,7 @@ def terminal(tmp_path_factory):
         ).stdout
 
     def watch(width, height):
-        command = f"{shlex.join(PROGRAM)} watch; echo exit $?; sleep 60"
+        command = f"unset COLUMNS LINES; {shlex.join(PROGRAM)} watch; echo exit $?; sleep 60"
         tmux("new-session", "-d", "-x", str(width), "-y", str(height), command)
         return tmux, lambda *words: wait_until(lambda: all(one in tmux("capture-pane", "-p") for one in words))
 
@@ -41,3 +41,18 @@ def test_a_hung_driver_freezes_neither_the_screen_nor_ctrl_c(terminal, fake_driv
     see("RAM")
     tmux("send-keys", "C-c")
     assert see("exit 0")
+
+
+@pytest.mark.slow
+def test_a_job_on_a_gpu_is_found_with_no_argument_and_fast_typing_stays_in_the_search(terminal, fake_driver):
+    with open("job.log", "w") as log:
+        job = subprocess.Popen(["sh", "-c", "echo step 7/9 loss 2; exec env RANK=3 sleep 60"], stdout=log)
+    try:
+        fake_driver(gpus=1, pid0=job.pid)
+        tmux, see = terminal(120, 36)
+        see("step 7/9", "▶ rank 3")
+        tmux("send-keys", "/step", "Enter")
+        assert see("step: 1 of 1")
+    finally:
+        job.kill()
+        job.wait()

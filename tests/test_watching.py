@@ -1,5 +1,6 @@
 """Following logs and metrics."""
 
+import gzip
 import json
 import math
 
@@ -7,7 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cli_json, shared
+from trainwright.core.log_pages import find_lines
+from trainwright.core.logs import Log
 from trainwright.core.progress import ProgressTracker, compile_progress, thin_out
+from trainwright.core.series import Series
 from trainwright.core.tail import Tail
 from trainwright.core.watching import Watcher
 
@@ -84,3 +88,73 @@ def test_a_compile_is_followed_by_ninjas_or_makes_count():
     assert compile_progress(["  [3/12] nvcc -c a.cu", "a warning"]) == 0.25
     assert compile_progress(["[1/2] c++", "  [ 40%] Building CXX object"]) == 0.4
     assert compile_progress(["[0/0] ", "[notice] pip"]) is None
+
+
+def test_a_file_that_was_cut_and_has_outgrown_its_old_size_is_read_afresh(tmp_path):
+    path = tmp_path / "log"
+    path.write_text("the first run\n")
+    tail = Tail(path, backlog=1000)
+    tail.read_lines()
+    path.write_text("a second run, with more to say\n")
+    assert (tail.read_lines(), tail.restarts) == (["a second run, with more to say"], 1)
+    path.write_bytes(b"\0" * 4096 + b"after copytruncate\n")
+    assert tail.read_lines() == ["after copytruncate"]
+
+
+def test_a_half_written_number_is_not_believed_and_a_rotated_logs_curve_goes_on(tmp_path):
+    path = tmp_path / "job.log"
+    path.write_text("step 1 loss 3.5\nstep 2 loss 3")
+    watcher = Watcher(path)
+    assert watcher.poll().losses == [(1, 3.5)]
+    with path.open("a") as file:
+        file.write(".25\n")
+    watcher.poll()
+    path.rename(tmp_path / "job.log.1")
+    assert watcher.poll().last_output is None
+    path.write_text("step 3 loss 3\n")
+    assert watcher.poll().losses == [(1, 3.5), (2, 3.25), (3, 3)]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("cp932"),
+        lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_saved(tmp_path, save):
+    (tmp_path / "job.log").write_bytes(save("step 1/9 loss 3.5\nチェックポイントを保存しました\nstep 2/9 loss 3\n"))
+    snapshot = Watcher(tmp_path / "job.log").poll()
+    assert (snapshot.losses, snapshot.new_lines[1]) == ([(1, 3.5), (2, 3)], "チェックポイントを保存しました")
+
+
+@pytest.mark.slow
+def test_a_long_log_gives_its_last_step_first_then_a_sketch_and_then_its_one_spike(tmp_path):
+    lines = (f"step {step} loss {99 if step == 12_345 else 2} {'.' * 400}\n" for step in range(1, 40_001))
+    (tmp_path / "job.log").write_text("max_iters = 50000\n" + "".join(lines))
+    watcher = Watcher(tmp_path / "job.log")
+    first = watcher.poll()
+    assert (first.progress.step, first.progress.total_steps, first.fraction_read < 0.1) == (40_000, 50_000, True)
+    assert {step // 4000 for step, _ in watcher.poll().losses} == set(range(11))
+    assert (12_345, 99) in watcher.read_through().losses
+
+
+def test_a_series_stays_bounded_and_keeps_spikes_nan_and_its_newest_points():
+    series, odd = Series(most=500), {777: 50.0, 4000: math.inf, 4001: math.nan, 9000: -5.0}
+    for step in range(20_000):
+        series.add(step, odd.get(step, math.sin(step)))
+    points = series.points()
+    assert len(points.steps) <= 500
+    assert {0, 777, 4000, 9000, *range(19_900, 20_000)} <= set(points.steps)
+    assert {step // 1000 for step in points.steps} == set(range(20))
+
+
+@given(st.lists(st.sampled_from(["a", "Loss", "損失", "\n", "\r"])), st.integers(1, 9))
+def test_a_search_finds_the_same_lines_however_the_log_is_cut(pieces, size):
+    text = "".join(pieces)
+    data = text.encode()
+    for word in ("loss", "損失"):
+        log = Log("log", [data[start : start + size] for start in range(0, len(data), size)])
+        assert find_lines(log, word) == [n for n, line in enumerate(text.split("\n"), 1) if word in line.lower()]

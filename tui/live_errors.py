@@ -37,7 +37,7 @@ class LiveErrors:
         if (phase := _phase(status)) != self._phase:
             self._phase, self._is_due, self._pause, self.findings = phase, True, 0, []
         if snapshot.new_lines:
-            words = set(self._keywords.present("\n".join(snapshot.new_lines).encode(errors="replace")))
+            words = self._words_in(snapshot)
             if words - self._heard:
                 self._heard, self._pause = self._heard | words, _SHORTEST_PAUSE
             # Any further line may show that the run has survived its error.
@@ -48,12 +48,18 @@ class LiveErrors:
             self._thread = threading.Thread(target=self._explain, args=(status,), daemon=True)
             self._thread.start()
 
-    def settle(self, status: Status | None) -> None:
-        """Explain the log as it is now, and wait for that."""
+    def settle(self, snapshot: Snapshot, *, is_hurried: bool = False) -> None:
+        """Explain the log as it is now, and wait for that. In a hurry, a long log whose end is calm is passed over."""
+        status = snapshot.status
+        if is_hurried and snapshot.fraction_read < 1 and not self._words_in(snapshot):
+            return
         if self._thread:
             self._thread.join()
         self._phase, self._is_due = _phase(status), False
         self._explain(status)
+
+    def _words_in(self, snapshot: Snapshot) -> set[bytes]:
+        return set(self._keywords.present("\n".join(snapshot.new_lines).encode(errors="replace")))
 
     def _explain(self, status: Status | None) -> None:
         began, target = time.monotonic(), self._target

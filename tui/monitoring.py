@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..checks.findings import Finding, has_error, worst_first
 from ..checks.live.machine import judge_hardware, judge_load
 from ..checks.live.silence import Silence, judge_silence, patience
 from ..checks.live.training import judge_training
+from ..core.errors import UserError
 from ..core.machine_watching import MachineWatcher
 from ..core.notifying import Event
 from ..core.runs import Run
@@ -61,6 +63,7 @@ class Monitor:
         self.target = target
         self._machines, self._options = machines, options
         self._watcher = Watcher(target, options.pattern)
+        self._snapshot: Snapshot | None = None
         self._errors: LiveErrors | None = None
         self._last_lines: deque[str] = deque(maxlen=5)
         self._output: tuple[float | None, float] = (None, time.time())  # the log's time, and that by our clock
@@ -73,7 +76,7 @@ class Monitor:
 
     def looks(self) -> Iterator[Look]:
         """The first comes before anything is explained, so that the latest step is shown at once."""
-        first = self._watcher.poll()
+        first = self._snapshot = self._watcher.poll()
         yield Look(snapshot=first, time=time.time())
         self._last_lines.extend(first.new_lines[-5:])
         while True:
@@ -81,11 +84,18 @@ class Monitor:
             time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0)
 
     def look_once(self) -> Look:
-        """With the log explained, and as much of its history as a second allows."""
-        return self._judge(self._watcher.read_through(patience=1.0), is_only=True)
+        """With its errors explained. Of a long log's history, only the end is read."""
+        self._snapshot = self._watcher.read_through(only_latest=True)
+        return self._judge(self._snapshot, is_only=True)
 
     def look(self) -> Look:
-        return self._judge(self._watcher.poll(), is_only=False)
+        try:
+            self._snapshot = self._watcher.poll()
+        except UserError as error:  # a file server's hiccup must not end a watch of days
+            if self._snapshot is None:
+                raise
+            self._snapshot = replace(self._snapshot, new_lines=[], problem=str(error))
+        return self._judge(self._snapshot, is_only=False)
 
     def _judge(self, snapshot: Snapshot, *, is_only: bool) -> Look:
         now, live = time.time(), self._machines.live
@@ -96,15 +106,18 @@ class Monitor:
         has_just_ended = is_over and self._ending is None
         errors = self._errors = self._errors or LiveErrors(self.target)
         if is_only or has_just_ended:
-            errors.settle(snapshot.status)
+            errors.settle(snapshot, is_hurried=is_only)
         else:
             errors.consider(snapshot)
         explained = errors.findings
         self._ending = _ending(snapshot, explained) if is_over else None
         if has_just_ended or now - self._judged[0] >= _JUDGING_SECONDS or _has_turned_nan(snapshot, self._judged[1]):
             self._judged = now, list(self._judge_figures(snapshot))
-        alerts = [*(one for one in explained if one.severity != "info"), *self._judged[1]]
-        if not (is_over or has_error(explained)):
+        alerts = _told_once(explained, self._judged[1], has_failed=self._ending == "failed")
+        if snapshot.problem:
+            title = f"What is shown may be old: {snapshot.problem}"
+            alerts.append(Finding(id="live.unreadable", severity="warning", title=title))
+        elif not (is_over or has_fatal_error(alerts)):
             alerts += self._judge_silence(snapshot, silent_for)
         alerts = worst_first(alerts)
         events = self._new_alerts(alerts, now, at_once=is_over or is_only)
@@ -198,6 +211,19 @@ class Monitor:
         present = {alert.id for alert in alerts}
         passed = [(last, one) for key, (_, last, one) in self._seen.items() if key in self._announced]
         return sorted((pair for pair in passed if pair[1].id not in present), key=lambda pair: -pair[0])[:_MOST_EARLIER]
+
+
+def has_fatal_error(alerts: list[Finding]) -> bool:
+    """One that the job printed, and has not gone on after."""
+    return has_error(one for one in alerts if not one.id.startswith("live."))
+
+
+def _told_once(explained: list[Finding], judged: list[Finding], *, has_failed: bool) -> list[Finding]:
+    """Both know of NaN. The curve tells whether it has passed, and the log whether it was the first cause."""
+    alerts = [one for one in (*explained, *judged) if one.severity != "info"]
+    twins = ("precision.nan-loss", "live.loss-nan")
+    has_both = {one.id for one in alerts} >= set(twins)
+    return [one for one in alerts if not (has_both and one.id == twins[has_failed])]
 
 
 def _ending(snapshot: Snapshot, explained: list[Finding]) -> str:

@@ -17,7 +17,7 @@ from ...core.notifying import call_command
 from ...core.observe.driver import probe_driver
 from ...core.progress import Progress, Training
 from ...core.runs import Run
-from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions
+from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions, has_fatal_error
 from ..render import gpu_line, marked, progress_text
 from .following import exit_code, report_status, status_fields
 from .output import FINE, FOUND_ERROR, console, print_findings, print_json, tell
@@ -94,7 +94,7 @@ def _seems_over(first: Look, look: Look) -> bool:
         return False
     if look.snapshot.last_output == first.snapshot.last_output:
         return look.time - min(first.time, look.snapshot.last_output or 0) >= _GROWTH_SECONDS
-    return has_error(look.errors) or any(alert.id.startswith("live.silent") for alert in look.alerts)
+    return has_fatal_error(look.alerts) or any(alert.id.startswith("live.silent") for alert in look.alerts)
 
 
 def _keep_sampling(machines: MachineWatcher) -> None:

@@ -10,7 +10,7 @@ from ...core.series import Points
 from .rows import Row, short
 
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # by column, from the top
-_LARGEST = 1e30
+_SMALLEST, _LARGEST = 1e-30, 1e30
 _MARGIN = 6
 
 
@@ -19,6 +19,7 @@ class Trace(NamedTuple):
     style: str
     form: Literal["line", "dashes", "marks"] = "line"
     smoothing: int = 0  # over about this many columns of dots
+    least_span: float = 1e-5  # of the axis, as a share of the highest value
 
 
 class Frame(NamedTuple):
@@ -40,8 +41,10 @@ def draw_chart(traces: list[Trace], frame: Frame, width: int, height: int) -> li
     summaries = [_columns(trace.points, frame, 2 * cells) for trace in traces]
     every = [column for columns, _ in summaries for column in columns]
     low, high = min((one.low for one in every), default=0.0), max((one.high for one in every), default=1.0)
-    if high - low <= 1e-9 * abs(high):
-        low, high = low - (pad := abs(high) / 10 or 1), high + pad
+    least = max(trace.least_span for trace in traces) * (1 if frame.is_log else abs(high))
+    if (lacking := max(least, _SMALLEST) - (high - low)) > 0:
+        pad = lacking / 2 if high > low else abs(high) / 10 or 1
+        low, high = low - max(pad, _SMALLEST), high + max(pad, _SMALLEST)
     canvas = _Canvas(cells, lines, low, high)
     for trace, (columns, broken) in zip(traces, summaries, strict=True):
         canvas.draw(trace, columns)
@@ -65,16 +68,21 @@ def _columns(points: Points, frame: Frame, count: int) -> tuple[list[_Column], l
         x = min(count - 1, int((steps[start] - frame.first_step) * scale))
         end = stop if x == count - 1 else bisect_left(steps, frame.first_step + (x + 1) / scale, start + 1, stop)
         part, start = values[start:end], end
-        if not abs(total := sum(part)) < _LARGEST:
-            if not all(map(math.isfinite, part)):
-                broken.append(x)
-            part = [max(-_LARGEST, min(_LARGEST, value)) for value in part if math.isfinite(value)]
-            total = sum(part)
+        if not math.isfinite(sum(part)):
+            broken += [x] * (not all(map(math.isfinite, part)))
+            part = list(filter(math.isfinite, part))
         if frame.is_log:
-            total = sum(part := [math.log10(value) for value in part if value > 0])
+            part = [math.log10(_bounded(max(value, _SMALLEST))) for value in part if value > 0]
         if part:
-            columns.append(_Column(x, min(part), max(part), total / len(part)))
+            figures = min(part), max(part), sum(part) / len(part)
+            columns.append(
+                _Column(x, *(figures if figures[0] > -_LARGEST and figures[1] < _LARGEST else map(_bounded, figures)))
+            )
     return columns, broken
+
+
+def _bounded(value: float) -> float:
+    return max(-_LARGEST, min(_LARGEST, value))
 
 
 def _smoothed(columns: list[_Column], reach: int) -> list[_Column]:

@@ -2,11 +2,25 @@
 
 from collections.abc import Callable
 
-from ...core.durations import duration
 from ...core.samples import GpuLoad, GpuProcess, MigSlice
 from ...core.trends import Machine
 from ..render import memory_figures
-from .rows import Row, apart, box, fit, gauge, history, joined, level, mark, meter, outside, short_bytes, width_of
+from .rows import (
+    Row,
+    apart,
+    box,
+    fit,
+    gauge,
+    history,
+    joined,
+    level,
+    mark,
+    meter,
+    outside,
+    short_bytes,
+    time_span,
+    width_of,
+)
 
 NARROWEST_CARD, NARROWEST_ROW = 36, 19
 _GIB = 1 << 30
@@ -59,8 +73,7 @@ def card(gpu: GpuLoad, machine: Machine, width: int, history_rows: int, process_
     trend, peak = machine.gpu_trend(gpu, "memory"), _peak(gpu, machine)
     if history_rows and total and peak is not None and not gpu.slices:
         margin = len(memory_figures(total, total)) + 1
-        notes = [f"peak {peak / _GIB:.1f} GiB", f"in {duration(trend.steps[-1] - trend.steps[0])}".split("m ")[0]]
-        notes[1] += "m" * notes[1][-1].isdigit()
+        notes = [f"peak {peak / _GIB:.1f} GiB", time_span(trend)]
         for index, row in enumerate(history(trend, total, inner - margin, history_rows, "faint")):
             rows.append([*row, ((notes[index] if index < len(notes) else "").rjust(margin), "muted")])
     limit = f"/{gpu.power_limit_watts:.0f}" if gpu.power_limit_watts else ""

@@ -9,10 +9,10 @@ from ...core.series import Points
 from ...core.trends import Machine
 from ..render import memory_figures
 from .gpus import NARROWEST_CARD, NARROWEST_ROW, card, framed_card, process_row, table
-from .rows import Row, box, gauge, history, joined, level, outside, shares, short_bytes, side_by_side
+from .rows import Row, box, gauge, history, joined, level, outside, shares, short_bytes, side_by_side, time_span
 
 _WIDE_HOST = 66
-_HISTORY_ROWS = 2
+_HISTORY_ROWS = 3
 _ALL = 1000
 
 
@@ -94,7 +94,7 @@ def _card_layouts(machine: Machine, width: int, height: int, *, every_process: b
                 framed_card(gpu, body + [[]] * (tallest - len(body)), part, processes)
                 for (gpu, part), body in zip(pairs, bodies, strict=True)
             ]
-            rows += side_by_side(cards, widths)
+            rows += side_by_side(cards + [[]] * (across - len(cards)), widths)
         if len(rows) <= height:
             yield rows
 
@@ -151,8 +151,8 @@ def _host_history(machine: Machine, width: int, height: int) -> list[Row]:
         return [[]] * height
     rows: list[Row] = []
     for name, part in zip(shown, shares(height, len(shown)), strict=True):
-        graph = history(machine.trends.get(name.lower(), Points()), tops[name], width - 5, part, "faint")
-        rows += [[((name if y == part - 1 else "").ljust(5), "muted"), *row] for y, row in enumerate(graph)]
+        trend = machine.trends.get(name.lower(), Points())
+        rows += [[(f"{name}, {time_span(trend)}", "muted")], *history(trend, tops[name], width, part - 1, "faint")]
     return rows
 
 

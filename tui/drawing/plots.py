@@ -110,9 +110,8 @@ def no_plots(width: int, height: int) -> list[Row]:
 
 def _traces(name: str, training: Training, view: PlotView) -> list[Trace]:
     is_noisy = name not in ("learning_rate", "loss_scale")
-    traces = [
-        Trace(training.curves.get(name, Points()), _STYLES.get(name, "good"), smoothing=view.smoothing * is_noisy)
-    ]
+    own = Trace(training.curves.get(name, Points()), _STYLES.get(name, "good"), smoothing=view.smoothing * is_noisy)
+    traces = [own._replace(least_span=0.1) if name in THROUGHPUTS else own]  # so that a steady speed looks steady
     if name == "loss" and "eval_loss" in training.curves:
         traces.append(Trace(training.curves["eval_loss"], "amber", "marks"))
     if view.other and name in view.other.curves:

@@ -132,6 +132,11 @@ def history(points: Points, top: float, width: int, height: int, style: str) -> 
     return rows[::-1]
 
 
+def time_span(trend: Points) -> str:
+    minutes = 1 + (trend.steps[-1] - trend.steps[0]) // 60 if trend.steps else 1
+    return f"last {minutes} min" if minutes < 120 else f"last {minutes / 60:.0f} h"
+
+
 def short(value: float, digits: int = 3) -> str:
     """A number in a few characters."""
     if not math.isfinite(value):

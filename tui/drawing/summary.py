@@ -102,7 +102,7 @@ def _figures(training: Training, width: int) -> Row:
         figure("loss", "loss", 4),
         figure("tokens/s/GPU" if training.is_per_gpu else "tokens/s", "tokens_per_second", 4),
         figure("tokens", "tokens"),
-        figure("TFLOPs", "tflops", 4),
+        figure("TFLOPs", "tflops"),
         figure("eval", "eval_loss", 4),
         figure("lr", "learning_rate"),
         figure("grad", "grad_norm"),

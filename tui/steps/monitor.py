@@ -22,7 +22,7 @@ from ..background import Job
 from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions
 from ..render import short_path
 from ..widgets.dashboard import Dashboard, View
-from ..widgets.dialogs import MonitorHelp, RunPicker
+from ..widgets.dialogs import MonitorHelp, RunPicker, controls_for
 from ..widgets.run_control import RunControl
 from .base import Choices, Step
 
@@ -103,7 +103,7 @@ class MonitorStep(Step):
                 self._watch(self.choices.watching)
             else:
                 self._job.once(current_run, partial(self._watch, was_chosen=False))
-        self._runs_job.stream(_live_runs, self._note_live_runs)
+        self._runs_job.stream(self._live_jobs, self._note_live_jobs)
 
     def leave(self) -> None:
         self._runs_job.abandon()
@@ -128,12 +128,20 @@ class MonitorStep(Step):
         if target:
             self._look_job.stream(lambda: Monitor(target, machines, self.options).looks(), self._show)
 
-    def _note_live_runs(self, runs: list[Run]) -> None:
-        others = [run for run in runs if run != self._target]
+    def _live_jobs(self) -> Iterator[list[Run | Path]]:
+        while True:
+            runs = list_runs()
+            yield [*(run for run, status in runs if status.is_live), *self._other_logs()]
+            time.sleep(max(3 * LOOK_SECONDS, len(runs) / 10))  # each takes a file to be read
+
+    def _other_logs(self) -> list[Path]:
+        return self._machines.logs_of_gpu_jobs() if self._machines else []
+
+    def _note_live_jobs(self, jobs: list[Run | Path]) -> None:
+        others = [job for job in jobs if job != self._target]
         if others and self._is_watching and self._target is None:
-            self._watch(others[0])
-        else:
-            self._board.note = f"{len(others)} more running · o" if others else ""
+            self._watch(others.pop(0))
+        self._board.note = f"{len(others)} more running: press o" if others else ""
 
     def _show(self, look: Look) -> None:
         self.look, status = look, look.snapshot.status
@@ -173,13 +181,11 @@ class MonitorStep(Step):
             Job(self, self.show_problem).once(partial(call_command, command, event), called)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        status = self.snapshot.status if self.snapshot else None
-        allowed = {
-            "stop": bool(status and (status.is_live or status.orphans)),
-            "resume": bool(status and status.state in ("stopped", "failed", "lost")),
-            "fix": self.look is not None and first_recipe(self.look.errors) is not None,
-        }
-        return allowed.get(action, self._target is not None or action in ("pick", "help", "move", "bell"))
+        if action in ("stop", "resume"):
+            return action in controls_for(self.snapshot.status if self.snapshot else None)
+        if action == "fix":
+            return self.look is not None and first_recipe(self.look.errors) is not None
+        return self._target is not None or action in ("pick", "help", "move", "bell")
 
     def action_stop(self) -> None:
         if isinstance(self._target, Run):
@@ -286,29 +292,22 @@ class MonitorStep(Step):
         self._compare_job.once(read, lay_over)
 
     def action_pick(self) -> None:
-        def pick(runs: list[tuple[Run, Status]]) -> None:
-            if runs:
-                picker = RunPicker(runs, offers_control=True)
-                self.app.push_screen(picker, lambda run: self._open(run, picker.action) if run else None)
+        def pick(found: tuple[list[tuple[Run, Status]], list[Path]]) -> None:
+            if any(found):
+                picker = RunPicker(*found, offers_control=True)
+                self.app.push_screen(picker, lambda job: self._open(job, picker.action) if job else None)
             else:
                 self.notify("There are no runs yet.")
 
-        self._job.once(list_runs, pick)
+        self._job.once(lambda: (list_runs(), self._other_logs()), pick)
 
-    def _open(self, run: Run, action: str) -> None:
-        self._watch(run)
+    def _open(self, job: Run | Path, action: str) -> None:
+        self._watch(job)
         if action == "stop":
-            self._control.ask_to_stop(run)
+            self.action_stop()
         elif action == "resume":
-            self._control.resume(run, self._watch)
+            self.action_resume()
 
 
 def _name(target: Run | Path) -> str:
     return target.id if isinstance(target, Run) else target.name
-
-
-def _live_runs() -> Iterator[list[Run]]:
-    while True:
-        began = time.monotonic()
-        yield [run for run, status in list_runs() if status.is_live]
-        time.sleep(max(3 * LOOK_SECONDS, 500 * (time.monotonic() - began)))  # there may be thousands

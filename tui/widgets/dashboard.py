@@ -24,7 +24,7 @@ View = Literal["all", "log", "plots", "gpus", "alerts"]
 
 _PLOT_KEYS = {"m": "metric", "y": "log scale", "w": "smooth", "+ -": "zoom", "← →": "pan", "c": "compare", "x": "CSV"}
 _SHORT_ROWS, _WIDE_COLUMNS = 33, 128
-_GAUGES_SHARE = 0.69
+_GAUGES_SHARE, _LOWEST_LOG = 0.69, 5
 
 
 class Dashboard(Vertical):
@@ -32,7 +32,6 @@ class Dashboard(Vertical):
     Dashboard #summary, Dashboard #plot-keys { height: 1; }
     Dashboard #gauges, Dashboard #bottom, Dashboard LogBrowser { height: 1fr; }
     Dashboard LossPlot, Dashboard LogBrowser, Dashboard Account { width: 1fr; }
-    Dashboard Account { height: 2fr; }
     """
 
     def __init__(self, on_error: Callable[[str], object]) -> None:
@@ -121,7 +120,9 @@ class Dashboard(Vertical):
         self._account.display = view == "alerts" or bool(outcome)
         self.browser.display = view != "alerts" and (not outcome or has_failed or is_wide or not is_short)
         self._bottom.styles.layout = "horizontal" if is_wide else "vertical"
-        rows = math.ceil((height - self._summary_height) * (0.5 if outcome else _GAUGES_SHARE))
+        self._account.styles.height = "1fr" if is_wide else "2fr"
+        room = height - self._summary_height
+        rows = max(3, min(room - _LOWEST_LOG, math.ceil(room * (0.5 if outcome else _GAUGES_SHARE))))
         self._gauges.styles.height = rows if view == "all" else "1fr"
         self.resources.styles.width = width_wanted(gpus, width, rows) if view == "all" else "1fr"
         self.resources.in_full, self.browser.pane.wraps = view == "gpus", view == "log"

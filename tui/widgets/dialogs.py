@@ -1,6 +1,8 @@
 """The help screen, and small questions."""
 
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from rich.console import Group
@@ -14,7 +16,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, OptionList, Static
 
 from ...core.runs import Run, Status
-from ..render import duration, run_line
+from ..render import duration, marked, run_line, short_path
 
 Answer = TypeVar("Answer")
 
@@ -117,39 +119,57 @@ class Confirm(_Dialog[bool]):
         self.dismiss(event.button.id == "yes")
 
 
-class RunPicker(_Dialog[Run]):
+class RunPicker(_Dialog[Run | Path]):
     """`action` is what the user wants done with the run: "open", "stop" or "resume"."""
 
-    DEFAULT_CSS = "RunPicker OptionList { text-wrap: nowrap; text-overflow: ellipsis; }"
+    DEFAULT_CSS = """
+    RunPicker OptionList, RunPicker OptionList:focus { border: round $primary;
+                                                       text-wrap: nowrap; text-overflow: ellipsis; }
+    """
     BINDINGS: ClassVar[list[BindingType]] = [Binding("s", "choose('stop')"), Binding("r", "choose('resume')")]
 
-    def __init__(self, runs: list[tuple[Run, Status]], *, title: str = "Runs", offers_control: bool = False) -> None:
+    def __init__(
+        self,
+        runs: list[tuple[Run, Status]],
+        logs: Sequence[Path] = (),
+        *,
+        title: str = "Runs",
+        offers_control: bool = False,
+    ) -> None:
         super().__init__()
         self.action = "open"
-        self._runs, self._heading, self._offers_control = runs, title, offers_control
+        self._jobs: list[tuple[Run | Path, Status | None]] = [*((log, None) for log in logs), *runs]
+        self._heading, self._offers_control = title, offers_control
 
     def compose(self) -> ComposeResult:
-        rows = OptionList(
-            *(Text.assemble(run_line(run, status), (_length(status), "dim")) for run, status in self._runs)
-        )
+        rows = OptionList(*(_job_line(*job) for job in self._jobs))
         rows.border_title = self._heading
         rows.border_subtitle = "Enter opens, s stops, r resumes, " * self._offers_control + "Esc closes"
         yield rows
 
     @on(OptionList.OptionSelected)
     def _answer(self, event: OptionList.OptionSelected) -> None:
-        self.dismiss(self._runs[event.option_index][0])
+        self.dismiss(self._jobs[event.option_index][0])
 
     def action_choose(self, action: str) -> None:
-        run, status = self._runs[self.query_one(OptionList).highlighted or 0]
-        suits = status.is_live or status.orphans if action == "stop" else status.state in ("stopped", "failed", "lost")
-        if self._offers_control and suits:
+        job, status = self._jobs[self.query_one(OptionList).highlighted or 0]
+        if self._offers_control and action in controls_for(status):
             self.action = action
-            self.dismiss(run)
+            self.dismiss(job)
         elif self._offers_control:
-            self.notify(f"There is nothing to {action}: its state is {status.state}.")
+            self.notify(f"There is nothing here to {action}.")
 
 
-def _length(status: Status) -> str:
+def controls_for(status: Status | None) -> list[str]:
+    if status is None:
+        return []
+    return ["stop"] * bool(status.is_live or status.orphans) + ["resume"] * (
+        status.state in ("stopped", "failed", "lost")
+    )
+
+
+def _job_line(job: Run | Path, status: Status | None) -> Text:
+    if not (isinstance(job, Run) and status):
+        return marked("running", f"{'on a GPU':10} {short_path(str(job))}")
     ended = time.time() if status.is_live else status.ended
-    return f"  {duration(ended - status.started)}" if ended else ""
+    return Text.assemble(run_line(job, status), (f"  {duration(ended - status.started)}" if ended else "", "dim"))

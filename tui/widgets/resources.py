@@ -4,10 +4,13 @@ import time
 
 from textual import events
 
+from ...core.durations import duration
 from ...core.trends import Machine
 from ..drawing.machine import draw_machine
-from ..drawing.rows import Row
+from ..drawing.rows import Row, fit, mark
 from .rows_view import RowsView
+
+_STALE_SECONDS = 15.0
 
 
 class Resources(RowsView):
@@ -15,12 +18,22 @@ class Resources(RowsView):
         super().__init__()
         self.machine: Machine | None = None
         self.in_full = False
+        self._shown_at = 0.0
         self._skipped = 0  # rows scrolled away
 
     def show(self, machine: Machine | None) -> None:
         if machine is not self.machine:
-            self.machine = machine
+            self.machine, self._shown_at = machine, time.monotonic()
             self.redraw()
+
+    def on_mount(self) -> None:
+        self.set_interval(_STALE_SECONDS / 3, lambda: self.redraw() if self._is_stale() else None)
+
+    def _is_stale(self) -> bool:
+        """Sampling can hang on a dead file server, and old figures must not pass for new ones."""
+        return bool(
+            self.machine and not self.machine.is_recorded and time.monotonic() - self._shown_at > _STALE_SECONDS
+        )
 
     def rows_for(self, width: int, height: int) -> list[Row]:
         rows = draw_machine(self.machine, width, height, time.time(), in_full=self.in_full) if self.machine else []
@@ -28,6 +41,10 @@ class Resources(RowsView):
         rows = rows[self._skipped :]
         if len(rows) > height:
             rows[height - 1] = [(f"↓ {len(rows) - height + 1} more rows".center(width), "muted")]
+        if rows and self._is_stale():
+            rows[0] = fit(
+                [mark("warning"), (f"Not updated for {duration(time.monotonic() - self._shown_at)}", "warn")], width
+            )
         return rows
 
     def move(self, rows: int) -> None:

@@ -1,0 +1,187 @@
+"""What the monitor notices, and what it must leave alone."""
+
+import math
+import random
+
+import pytest
+from trainwright.checks.live.machine import judge_hardware, judge_load
+from trainwright.checks.live.noise import glance_at
+from trainwright.checks.live.silence import Silence, judge_silence, patience
+from trainwright.checks.live.training import judge_training
+from trainwright.core.progress import Progress, Training
+from trainwright.core.samples import GpuLoad, GpuProcess, HostLoad, Sample, Space, Worker
+from trainwright.core.series import Points
+from trainwright.core.trends import Trends
+
+GIB = 1 << 30
+
+
+def training(pace=1.0, **figures):
+    curves = {name: Points(range(1, len(values) + 1), values) for name, values in figures.items()}
+    return Training(progress=Progress(loss=figures.get("loss", [None])[-1]), curves=curves, seconds_per_step=pace)
+
+
+def noticed(findings):
+    return [(finding.id.removeprefix("live."), finding.severity) for finding in findings]
+
+
+STEADY = [3 + 0.05 * math.sin(step) for step in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("figures", "expected", "words"),
+    [
+        ({"loss": [*STEADY, math.nan, math.nan]}, ("loss-nan", "error"), "nan, since step 301"),
+        ({"loss": [*STEADY, math.inf, 3]}, ("loss-nan", "warning"), "inf at step 301, and came back"),
+        ({"loss": [3, 0.0], "grad_norm": [1, math.nan]}, ("gradients-nan", "error"), "since step 2"),
+        ({"loss": [*STEADY, 7, 5, 3]}, ("loss-spike", "warning"), "to 7 at step 301, and came back"),
+        ({"loss": [*STEADY, *(3 + step / 100 for step in range(300))]}, ("loss-rising", "warning"), "to 5.7"),
+        ({"loss_scale": [4096, 64, 8]}, ("loss-scale", "warning"), "from 4,096 to 8"),
+        ({"loss_scale": [4096, 64, 1]}, ("loss-scale", "error"), "to 1"),
+        ({"tokens_per_second": [1000] * 300 + [600] * 60}, ("slowdown", "warning"), "40%, from 1,000 to 600 tokens/s"),
+    ],
+)
+def test_trouble_in_the_figures(figures, expected, words):
+    findings = list(judge_training(training(**figures)))
+    assert noticed(findings) == [expected]
+    assert words in findings[0].title
+
+
+@pytest.mark.parametrize(
+    "figures",
+    [
+        {"loss_scale": [2.0**power for power in range(32, 11, -1)]},  # fp16 finding its scale
+        {"loss_scale": [1.0] * 9},  # bf16
+        {"loss": [9] * 12, "grad_norm": [math.nan] * 12},
+        {"tokens_per_second": [1000] * 300 + [100] * 5},  # a checkpoint
+        {"samples_per_second": [64] * 400, "steps_per_second": [2] * 300 + [1] * 100},  # the batch size ramps up
+        {"loss": [0.01] * 99 + [0.2]},
+    ],
+)
+def test_usual_figures_are_left_alone(figures):
+    assert noticed(judge_training(training(**figures))) == []
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.15, 0.4])
+def test_a_noisy_falling_loss_raises_no_alarm(noise):
+    """0.4 is about what fine-tuning with a batch of one gives."""
+    draw = random.Random(0).lognormvariate
+    losses = [(1 + 8 / math.sqrt(1 + step / 20)) * draw(0, noise) for step in range(3000)]
+    assert [one for end in range(20, 3000, 150) for one in judge_training(training(loss=losses[:end]))] == []
+
+
+def sample(time=0, gpus=(), ram=10, free=500, **more):
+    disk = Space(path="/data", free_bytes=int(free * GIB), total_bytes=1000 * GIB)
+    load = HostLoad(
+        cpu_percent=9, cpu_count=8, memory_used_bytes=int(ram * GIB), memory_total_bytes=100 * GIB, disk=disk
+    )
+    return Sample(version=1, time=time, host="h", load=load, gpus=list(gpus), **more)
+
+
+def gpu(index, used=40, busy=95, is_ours=True, **more):
+    process = GpuProcess(pid=100 + index, name="train.py", is_ours=is_ours, rank=index)
+    memory = {"memory_used_bytes": int(used * GIB), "memory_total_bytes": 80 * GIB}
+    return GpuLoad(index=index, utilization_percent=busy, processes=[process], **memory, **more)
+
+
+def after(minutes, at, eta=None):
+    """The titles after so many minutes of samples, which `at` makes from the minute."""
+    trends = Trends()
+    for second in range(0, minutes * 60 + 1, max(20, minutes // 3)):
+        trends.add(last := sample(second, **at(second / 60)))
+    return [finding.title for finding in judge_load(trends.machine(last), eta)]
+
+
+def test_memory_that_creeps_is_told_only_if_it_would_fill_before_the_end():
+    def leak(minute):
+        return {"ram": 60 + minute / 2, "gpus": [gpu(0, 60 + minute / 10)]}
+
+    assert after(20, leak, eta=4 * 3600) == [
+        "RAM use keeps growing: 70% used, full in about 1h 00m",
+        "GPU 0's memory keeps growing: 78% used, full in about 3h 00m",
+    ]
+    assert after(20, leak, eta=1800) == []
+
+
+def test_memory_that_jumps_levels_off_or_is_merely_full_is_not_creeping():
+    assert after(20, lambda minute: {"ram": 20 if minute < 15 else 80, "gpus": [gpu(0, 79.9)]}) == []
+    assert after(12, lambda minute: {"ram": 90 - 40 * math.exp(-minute / 3)}) == []
+    assert after(1, lambda _: {"ram": 97}) == ["RAM is nearly full: 97% of the machine's 100.0 GiB"]
+
+
+def test_checkpoints_that_pile_up_will_fill_the_disk_and_those_that_replace_others_will_not():
+    assert after(400, lambda minute: {"free": 500 - 50 * (minute // 72)}, eta=86400) == [
+        "The disk will be full in about 6h 00m, before the run ends"
+    ]
+    assert after(400, lambda minute: {"free": 100 - 50 * (minute % 60 < 5)}, eta=86400) == []
+
+
+def test_one_idle_gpu_is_told_only_if_it_is_this_jobs_and_holds_a_rank():
+    assert after(2, lambda _: {"gpus": [gpu(0), gpu(1, busy=0)]}) == ["GPU 1 idle for a minute, while GPU 0 works"]
+    assert after(2, lambda _: {"gpus": [gpu(0), gpu(1, busy=0, is_ours=False), gpu(2, used=0.4, busy=0)]}) == []
+    assert after(2, lambda minute: {"gpus": [gpu(0), gpu(1, busy=90 * (minute < 1.5))]}) == []
+
+
+def test_hardware_faults_but_not_the_power_cap():
+    gpus = [gpu(0, throttles=["power cap"]), gpu(1, throttles=["heat"]), gpu(2, uncorrected_ecc_errors=1)]
+    gpus += [GpuLoad(index=3, error="GPU is lost"), GpuLoad(index=4, error="not answering")]
+    assert [finding.title for finding in judge_hardware(sample(gpus=gpus))] == [
+        "The NVIDIA driver is not answering about GPU 4",
+        "The driver cannot reach GPU 3",
+        "Uncorrected ECC errors on GPU 2",
+        "GPU 1 throttled by heat",
+    ]
+
+
+def ranks(*loads):
+    """A number is a rank's CPU load, and a word its state."""
+    fields = ({"state": load, "cpu_percent": 0} if isinstance(load, str) else {"cpu_percent": load} for load in loads)
+    return [Worker(pid=100 + rank, rank=rank, **more) for rank, more in enumerate(fields)]
+
+
+LOCK = {"stale_locks": ["/my cache/lock"]}
+
+
+@pytest.mark.parametrize(
+    ("seen", "last_line", "reason", "command"),
+    [
+        ({"workers": ranks(99, 0), "compilers": ["nvcc"]}, "", ("compiling", "info"), None),
+        (
+            {"workers": ranks(0, 0), **LOCK},
+            "Using /c as PyTorch extensions root...",
+            ("stale-lock", "warning"),
+            "rm '/my",
+        ),
+        ({"workers": ranks(0, 0), **LOCK}, "step 9 loss 2", ("idle", "warning"), "py-spy dump --pid 100"),
+        ({"workers": ranks(99, "gone")}, "", ("dead-rank", "error"), "dmesg"),
+        ({"workers": ranks(0, "stopped")}, "", ("suspended", "warning"), "kill -CONT 101"),
+        ({"workers": ranks(0, 99, 0)}, "", ("barrier", "warning"), "py-spy dump --pid 101"),
+        (
+            {"workers": ranks(99, 99), "gpus": [gpu(0), gpu(1, busy=0)]},
+            "",
+            ("barrier", "warning"),
+            "py-spy dump --pid 101",
+        ),
+        ({"workers": ranks("in disk wait")}, "", ("io", "warning"), None),
+        ({"workers": ranks(99, 99)}, "saving checkpoint at iteration 9", ("busy", "info"), "py-spy"),
+        ({"workers": ranks(None, None)}, "", ("unknown", "warning"), None),
+        (None, "", ("unknown", "warning"), None),
+    ],
+)
+def test_silence_gets_its_likely_reason(seen, last_line, reason, command):
+    finding = judge_silence(Silence(300, [last_line], seen and sample(**seen), is_training=True))
+    assert noticed([finding]) == [(f"silent.{reason[0]}", reason[1])]
+    assert finding.title.startswith("No output for 5m 00s")
+    assert finding.commands[0].startswith(command) if command else not finding.commands
+
+
+def test_a_job_that_prints_rarely_is_given_longer():
+    rare = Training(progress=Progress(), curves={"loss": Points([100, 200], [3, 2])}, seconds_per_step=6)
+    assert (patience(training(loss=[3, 2]), 0), patience(rare, 0), patience(training(), 400)) == (120, 1800, 600)
+
+
+def test_a_glance_tells_noise_from_errors():
+    overflow = "[rank3]: [deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {}, reducing to 1"
+    assert (glance_at(overflow.format(2)).rank, bool(glance_at(overflow.format(2)).noise)) == (3, True)
+    assert not glance_at(overflow.format(1)).noise
+    assert glance_at("12: RuntimeError: no")[::3] == (12, True)
