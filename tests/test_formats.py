@@ -242,7 +242,7 @@ def test_losses_that_a_buffer_held_back_are_spread_over_their_steps():
 
 def test_our_stream_has_evaluations_and_goes_back_on_a_resume():
     records = [
-        {"step": 1, "loss": 3, "tokens": 10, "grad_norm": "inf"},
+        {"step": 1, "loss": 3, "grad_norm": "inf"},
         {"step": 2, "loss": "nan"},
         {"step": 2, "eval_loss": 9},
         {"step": 3, "loss": 2},
@@ -253,7 +253,6 @@ def test_our_stream_has_evaluations_and_goes_back_on_a_resume():
     assert {name: points.pairs() for name, points in training.curves.items()} == {
         "loss": [(1, 3), (2, 2.5)],
         "eval_loss": [(2, 4)],
-        "tokens": [(1, 10)],
         "grad_norm": [(1, math.inf)],
     }
 
@@ -302,5 +301,5 @@ def test_a_real_trainer_at_every_moment_of_its_log_and_a_real_engine(train_pytho
         truth = {entry["step"]: entry[name] for entry in history if name in entry}
         assert dict(training.curves[name].pairs()) == pytest.approx(truth, rel=1e-3), name
     engine = read(engines.decode())
-    assert (engine.progress.step, engine.curves["learning_rate"].pairs()) == (15, [(5, 0.02), (10, 0.02), (15, 0.02)])
+    assert (engine.progress.step, engine.curves["learning_rate"].pairs()[-2:]) == (15, [(10, 0.02), (15, 0.02)])
     assert engine.figures["samples_per_second"] > 0

@@ -1,6 +1,5 @@
 """A real Trainer, and then a real DeepSpeed engine, on a model of a few hundred parameters."""
 
-import logging
 import os
 
 import deepspeed
@@ -39,12 +38,12 @@ trainer.predict(data[:14])
 
 print("ENGINE", flush=True)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
-deepspeed.utils.logger.setLevel(logging.INFO)
 os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 deepspeed.init_distributed("gloo", init_method=f"file://{os.getcwd()}/store", rank=0, world_size=1)
 model = Model()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-engine = deepspeed.initialize(model=model, optimizer=optimizer, config={"train_batch_size": 1, "steps_per_print": 5})[0]
+config = {"train_batch_size": 1, "steps_per_print": 5, "log_level": "INFO"}
+engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 for row in data[:17]:
     engine.backward(engine(**row)["loss"])
     engine.step()
