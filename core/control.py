@@ -11,22 +11,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import UserError
+from .job_control import cancel, require_no_job, submit
 from .plans import Plan
 from .processes import own_command, own_group, start_time
 from .runs import Run, Stage, Status, list_runs, runs_folder
 from .stopping import AT_ONCE, end_orphans, ending_lock, longest_stop
 from .storage import require_writable, unused_path
 
+_POLL_WHILE_STOPPING = 5.0  # seconds between questions to a scheduler
+
 
 def start_run(plan: Plan) -> Run:
-    """Hand the plan to a detached supervisor, and return at once."""
+    """Hand the plan to a detached supervisor or to its scheduler, and return at once."""
     with _claim(plan):
         name = re.sub(r"[^\w-]+", "-", plan.name).strip("-")[:40] or "run"
         run = Run(unused_path(runs_folder() / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
         run.folder.mkdir(mode=0o700)
         (run.folder / "logs").mkdir()
         run.write_plan(plan)
-        _start_supervisor(run, [Stage(name=step.name) for step in plan.steps])
+        _start(run, plan, [Stage(name=step.name) for step in plan.steps])
     return run
 
 
@@ -34,6 +37,8 @@ def resume_run(run: Run) -> None:
     """Go on from the first stage that did not finish. A run that succeeded is left alone."""
     plan = run.plan()
     with ending_lock(run):
+        if run.is_scheduled:
+            require_no_job(run)
         end_orphans(run)
         _resume(run, plan)
 
@@ -52,7 +57,7 @@ def _resume(run: Run, plan: Plan) -> None:
             stage if stage.state == "succeeded" and not step.done_if else Stage(name=stage.name)
             for stage, step in zip(status.stages, plan.steps, strict=True)
         ]
-        _start_supervisor(run, stages)
+        _start(run, plan, stages)
 
 
 def stop_run(run: Run, *, at_once: bool = False) -> Status:
@@ -62,8 +67,10 @@ def stop_run(run: Run, *, at_once: bool = False) -> Status:
         # A file, not a signal: it works from another host, and cannot hit a stranger's process.
         with run.stop_request.open("w" if at_once else "a") as request:
             request.write(AT_ONCE if at_once else "")
+        if run.is_scheduled:
+            cancel(run, even_running=at_once)
     deadline = time.monotonic() + longest_stop(run.plan().steps)
-    while (status := run.status()).is_live and time.monotonic() < deadline:
+    while (status := run.status(_POLL_WHILE_STOPPING)).is_live and time.monotonic() < deadline:
         time.sleep(0.1)
     if status.state == "lost" and status.is_local:
         with ending_lock(run):
@@ -95,6 +102,13 @@ def _claim(plan: Plan) -> Iterator[None]:
                     f"Wait for it, or end it with `trainwright stop {other.id}`."
                 )
         yield
+
+
+def _start(run: Run, plan: Plan, stages: list[Stage]) -> None:
+    if plan.scheduler:
+        submit(run, plan, stages)
+    else:
+        _start_supervisor(run, stages)
 
 
 def _start_supervisor(run: Run, stages: list[Stage]) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .shell import Shell, command_line
+from .shell import Shell, command_line, one_line_word
 
 PLAN_VERSION = 1
 STOP_GRACE_SECONDS = 30.0
@@ -30,6 +30,17 @@ class Step(Struct, kw_only=True, frozen=True):
     stop_seconds: float = STOP_GRACE_SECONDS  # from SIGTERM to SIGKILL
 
 
+class JobScript(Struct, kw_only=True, frozen=True):
+    name: str
+    stages: list[str]
+    head: str  # the scheduler's directives, which no command may come before
+    body: str
+
+    def text(self, run_folder: str = "") -> str:
+        run = [f"export TRAINWRIGHT_RUN={one_line_word(run_folder)}"] if run_folder else []
+        return "\n".join([self.head, *run, self.body]) + "\n"
+
+
 class Plan(Struct, kw_only=True, frozen=True):
     version: int = PLAN_VERSION
     kind: Literal["build", "pipeline", "command"]
@@ -43,6 +54,8 @@ class Plan(Struct, kw_only=True, frozen=True):
     result: str | None = None  # a text file to show when the run has succeeded
     for_windows: bool = False
     afterwards: str = ""  # what to tell the user when it has succeeded
+    scheduler: str = ""
+    scripts: list[JobScript] = []  # for the scheduler, each to follow the one before. The last has every step.
 
 
 def step_commands(step: Step, shell: Shell = "sh") -> list[str]:
@@ -51,7 +64,9 @@ def step_commands(step: Step, shell: Shell = "sh") -> list[str]:
 
 
 def as_script(plan: Plan) -> str:
-    """The plan as a script that needs no trainwright: for sh, or for cmd on Windows."""
+    """The plan as a script: for its scheduler, for sh, or for cmd on Windows."""
     from .scripts import cmd_script, sh_script
 
+    if plan.scripts:
+        return plan.scripts[-1].text()
     return cmd_script(plan) if plan.for_windows else sh_script(plan)

@@ -13,13 +13,15 @@ from .errors import UserError
 from .facts import Facts, load_facts
 from .plans import PLAN_VERSION, Plan
 from .processes import is_alive
+from .queues import POLL_SECONDS, JobState
 from .storage import absolute, read_record, state_home, write_record
 
 STATE_VERSION = 1
 # Seen from another host, a supervisor that has been silent this long is gone. NFS can hide a write for a minute.
 _HEARTBEAT_PATIENCE = 120.0
 
-RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "lost"]
+# unknown: its scheduler does not answer.
+RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "lost", "unknown"]
 # skipped: it was already done. cancelled: an earlier stage did not finish.
 StageState = Literal["queued", "running", "succeeded", "skipped", "failed", "stopped", "cancelled", "lost"]
 
@@ -44,14 +46,19 @@ class Status(Struct, kw_only=True):
     started: float
     ended: float | None = None
     stages: list[Stage]
+    # These three are for a run under a scheduler.
+    is_out_of_time: bool = False  # it stopped itself before the time limit
+    scheduler: str = ""
+    job: JobState | None = None
 
     @property
     def is_live(self) -> bool:
-        return self.state in ("queued", "running")
+        """Or may be."""
+        return self.state in ("queued", "running", "unknown")
 
     @property
     def is_local(self) -> bool:
-        return self.host == socket.gethostname()
+        return not self.scheduler and self.host == socket.gethostname()
 
     @property
     def orphans(self) -> list[Stage]:
@@ -110,12 +117,23 @@ class Run(Struct, frozen=True):
     def write_plan(self, plan: Plan) -> None:
         write_record(self.folder / "plan.json", plan)
 
-    def status(self) -> Status:
-        """The stored state, or `lost` where it says running and the supervisor is gone."""
-        status = self._stored_status()
+    @property
+    def is_scheduled(self) -> bool:
+        return os.path.exists(self.folder / "jobs.json")
+
+    def status(self, max_age: float = POLL_SECONDS) -> Status:
+        """The stored state, or `lost` where it says running and the supervisor is gone.
+
+        A scheduler is asked if its last answer is older than `max_age` seconds.
+        """
+        if self.is_scheduled:
+            from .job_status import status_under_scheduler
+
+            return status_under_scheduler(self, max_age)
+        status = self.stored_status()
         if not status.is_live or self._supervisor_lives(status):
             return status
-        if (again := self._stored_status()) != status:  # it moved on between the two looks
+        if (again := self.stored_status()) != status:  # it moved on between the two looks
             return self.status() if again.is_live else again
         status.state = "lost"
         for stage in status.stages:
@@ -126,7 +144,7 @@ class Run(Struct, frozen=True):
     def write_status(self, status: Status) -> None:
         write_record(self.folder / "state.json", status)
 
-    def _stored_status(self) -> Status:
+    def stored_status(self) -> Status:
         return read_record(self.folder / "state.json", Status, newest_version=STATE_VERSION, what="a run's state")
 
     def _supervisor_lives(self, status: Status) -> bool:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Callable
 
 from .errors import UserError
 from .plans import File, Plan, Step, step_commands
@@ -16,28 +17,28 @@ _UNPACK = (
 
 
 def sh_script(plan: Plan) -> str:
-    lines = ["#!/bin/sh", *_comments("#", plan.title, *plan.notes), "set -e", command_line(["cd", plan.cwd])]
+    lines = ["#!/bin/sh", *comment_lines("#", plan.title, *plan.notes), "set -e", command_line(["cd", plan.cwd])]
     for step in plan.steps:
-        lines += ["", *_comments("#", step.title), *(line for file in step.files for line in _here_document(file))]
+        lines += ["", *comment_lines("#", step.title), *(line for file in step.files for line in here_document(file))]
         settings = [set_variable(name, value) for name, value in step.env.items()]
         settings += [command_line(["cd", step.cwd])] if step.cwd else []
         done_test = [command_line(step.done_if)] if step.done_if else []
         command = " ||\n    ".join([*done_test, *step_commands(step)])
         if step.argv:
             lines += ["(", *(f"  {line}" for line in (*settings, command)), ")"] if settings else [command]
-    return "\n".join([*lines, *_comments("#", plan.afterwards)]) + "\n"
+    return "\n".join([*lines, *comment_lines("#", plan.afterwards)]) + "\n"
 
 
-def _comments(mark: str, *texts: str) -> list[str]:
+def comment_lines(mark: str, *texts: str) -> list[str]:
     return [f"{mark} {line}" for text in texts for line in text.splitlines()]
 
 
-def _here_document(file: File) -> list[str]:
+def here_document(file: File, word: Callable[[str], str] = quote) -> list[str]:
     end = "END"
     while end in file.text:
         end += "_"
-    make = command_line(["mkdir", "-p", posixpath.dirname(file.path)])
-    return [make, f"cat >{quote(file.path)} <<'{end}'", file.text.removesuffix("\n"), end]
+    make = f"mkdir -p {word(posixpath.dirname(file.path))}"
+    return [make, f"cat >{word(file.path)} <<'{end}'", file.text.removesuffix("\n"), end]
 
 
 def cmd_script(plan: Plan) -> str:
@@ -66,7 +67,7 @@ def _cmd_step(step: Step, cwd: str, label: str) -> list[str]:
 
 
 def _remarks(*texts: str) -> list[str]:
-    return [line.replace("%", "%%").rstrip("^") for line in _comments("rem", *texts)]
+    return [line.replace("%", "%%").rstrip("^") for line in comment_lines("rem", *texts)]
 
 
 def _batch(argv: list[str]) -> str:

@@ -28,6 +28,13 @@ def quote(word: str, shell: Shell = "sh") -> str:
     return '"' + word.replace('"', '""') + '"' if shell == "cmd" else "'" + word.replace("'", "''") + "'"
 
 
+def one_line_word(text: str) -> str:
+    """For bash in a job script: sbatch refuses a carriage return, and a line could be taken for a directive."""
+    if not re.search(r"[\x00-\x1f\x7f]", text):
+        return shlex.quote(text)
+    return "$'" + re.sub(r"[\x00-\x1f\x7f'\\]", lambda mark: f"\\x{ord(mark[0]):02x}", text) + "'"
+
+
 def command_line(argv: Sequence[str], shell: Shell = "sh") -> str:
     line = " ".join(quote(word, shell) for word in argv)
     # PowerShell takes a quoted first word for a string, not a program.

@@ -1,4 +1,4 @@
-"""The signature files that a site or a user has added."""
+"""The files that a site or a user has added: signatures, and a cluster's settings."""
 
 import os
 import sys
@@ -18,13 +18,18 @@ class SiteFile(NamedTuple):
     problem: str = ""  # why it could not be read
 
 
-def signature_folders() -> list[Path]:
-    """The machine's, then the user's, then those of the variable. A later signature replaces one of the same id."""
+def settings_folders() -> list[Path]:
+    """The machine's, then the user's."""
     if sys.platform == "win32":
         machine, user = os.environ.get("PROGRAMDATA", "C:/ProgramData"), os.environ.get("APPDATA", "~")
     else:
         machine, user = "/etc", os.environ.get("XDG_CONFIG_HOME") or "~/.config"
-    return [absolute(folder) / "trainwright" / "signatures" for folder in (machine, user)]
+    return [absolute(folder) / "trainwright" for folder in (machine, user)]
+
+
+def signature_folders() -> list[Path]:
+    """Those of the variable follow. A later signature replaces one of the same id."""
+    return [folder / "signatures" for folder in settings_folders()]
 
 
 def site_files() -> list[SiteFile]:

@@ -141,6 +141,41 @@ class Report(Struct, kw_only=True, frozen=True):
     tensorboard: bool = False
 
 
+class Cluster(Struct, kw_only=True, frozen=True):
+    """What is left at its default comes from the site's cluster.toml."""
+
+    scheduler: Literal["", "none", "slurm", "pjm", "pbs"] = ""
+    hostfile: Annotated[str, _about("Plain hosts, in place of a scheduler.")] = ""
+    nodes: Annotated[int, Meta(ge=0, le=2**20)] = 0
+    gpus_per_node: Annotated[int, _about("-1: one for each process.", ge=-1, le=1024)] = -1
+    gpu_type: str = ""
+    gpu_memory: Annotated[float, _about("In GiB, for the plan.", ge=0, le=1e6)] = 0.0
+    processes_per_node: Annotated[int, _about("0: one for each GPU.", ge=0, le=1024)] = 0
+    cpus_per_node: Annotated[int, _about("0: four for each process.", ge=0, le=2**16)] = 0
+    memory: Annotated[str, _about('Of a node, such as "200G".')] = ""
+    time: Annotated[str, _about("H:MM:SS. None: an hour.")] = ""
+    partition: Annotated[str, _about("PBS's queue, or PJM's resource group.")] = ""
+    data_partition: Annotated[str, _about("For the data stages, if another.")] = ""
+    account: Annotated[str, _about("PBS's project, or PJM's group.")] = ""
+    shape: Annotated[str, _about('PJM\'s, such as "5x12:torus".')] = ""
+    directives: Annotated[list[str], _about("More of them.")] = []
+    modules: Annotated[list[str], _about("None: those loaded now.")] = []
+    setup: Annotated[list[str], _about("Lines of bash, run as they are.")] = []
+    variables: Annotated[list[str], _about("Each as NAME=value.")] = []
+    python: Annotated[str, _about("The nodes' own, which need not run on the login node.")] = ""
+    user_base: Annotated[str, _about("PYTHONUSERBASE.")] = ""
+    library_path: Annotated[list[str], _about("Added to LD_LIBRARY_PATH.")] = []
+    preload: Annotated[str, _about("LD_PRELOAD.")] = ""
+    save_seconds: Annotated[int, _about("Stop this long before the limit. 0: up to 300.", ge=0, le=10**6)] = 0
+    requeues: Annotated[int, _about("How often Slurm may then start it again.", ge=0, le=10**4)] = 0
+    check_nodes: Literal["auto", "always", "never"] = "auto"
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether ranks start on other machines than the one that starts them."""
+        return bool(self.hostfile) or self.nodes > 1
+
+
 class Command(Struct, kw_only=True, frozen=True):
     run: Annotated[list[str], Meta(min_length=1)]
     inputs: list[str] = []
@@ -162,6 +197,7 @@ class Config(Struct, kw_only=True, frozen=True):
     evaluate: Evaluate = Evaluate()
     generate: Generate = Generate()
     report: Report = Report()
+    cluster: Cluster = Cluster()
     commands: dict[str, Command] = {}
 
     @property
@@ -190,6 +226,24 @@ def parse_count(written: float | str) -> int:
     if count is None or 0 < count < 1 or count > _MOST_TOKENS:
         raise ValueError(f"{written} is not a count, such as 300M, 2.5B or 1e9")
     return int(count)
+
+
+def parse_time(written: str) -> int:
+    """Seconds, from H:MM:SS, D-H:MM:SS, 90m, 2h or 1d. Raises ValueError, also for the ambiguous 1:30."""
+    if not written:
+        return 0
+    if clock := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]?\d):([0-5]?\d)", written.strip()):
+        seconds = sum(int(part or 0) * size for part, size in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    else:
+        span = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([dhm])", written.strip().lower())
+        seconds = round(float(span[1]) * {"d": 86400, "h": 3600, "m": 60}[span[2]]) if span else 0
+    if not seconds:
+        raise ValueError(f"{written} is not a time limit. Write it as H:MM:SS, or as 90m, 2h or 1d")
+    return seconds
+
+
+def format_time(seconds: int) -> str:
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from msgspec.inspect import Field, LiteralType, Metadata, StructType, type_info
 from ..core.errors import UserError
 from ..core.storage import parse_toml
 from ..core.text import suggest
-from .config import CONFIG_VERSION, Command, Config, Megatron
+from .config import CONFIG_VERSION, Cluster, Command, Config, Megatron
 from .config_rules import first_contradiction
 from .presets import DEFAULT_PRESET, PRESETS
 
@@ -20,6 +20,13 @@ _COMMAND_EXAMPLE = """
 # A stage of your own: add its name to stages. {output}, {folder} and {model} are filled in.
 # [commands.upload]
 # run = ["python", "upload.py", "{model}"]"""
+_CLUSTER_EXAMPLE = """
+# To run it on a cluster. A site's account, partition and modules can go in ~/.config/trainwright/cluster.toml.
+# [cluster]
+# scheduler = "slurm"
+# nodes = 2
+# gpus_per_node = 8
+# time = "12:00:00\""""
 # What a file of version 1 means by the settings that it could not have.
 _IN_VERSION_1: dict[str, Any] = {
     "stages": ["prepare", "tokenizer", "tokenize", "pretrain", "generate"],
@@ -40,9 +47,10 @@ def render_config(config: Config) -> str:
             lines += [line for title, one in value.items() for line in _section(f"commands.{title}", one)]
         elif not isinstance(value, msgspec.Struct):
             lines.append(f"{name} = {_toml(value)}")
-        elif value != Megatron() or config.uses_megatron:
+        elif value != Cluster() and (value != Megatron() or config.uses_megatron):
             lines += _section(name, value)
-    return "\n".join(lines if config.commands else [*lines, _COMMAND_EXAMPLE]) + "\n"
+    lines += [_CLUSTER_EXAMPLE] * (config.cluster == Cluster()) + [_COMMAND_EXAMPLE] * (not config.commands)
+    return "\n".join(lines) + "\n"
 
 
 def _section(name: str, values: msgspec.Struct) -> list[str]:
@@ -61,7 +69,7 @@ def _fields(kind: type) -> tuple[Field, ...]:
 
 def _choices(field: Field) -> list[str]:
     kind = field.type.type if isinstance(field.type, Metadata) else field.type
-    return [str(value) for value in kind.values] if isinstance(kind, LiteralType) else []
+    return [str(value) for value in kind.values if value] if isinstance(kind, LiteralType) else []
 
 
 def _toml(value: object) -> str:
@@ -88,9 +96,18 @@ def parse_config(text: str, source: str) -> Config:
 
 def change_config(config: Config, changes: Iterable[str]) -> Config:
     """Each of `changes` is written section.name=value."""
-    settings, changed = msgspec.to_builtins(config), dict(map(_parse_change, changes))
+    return _changed(config, _nested(dict(map(_parse_change, changes))))
+
+
+def with_cluster(written: object) -> Cluster:
+    """A [cluster] section, from a file of its own."""
+    return _changed(PRESETS[DEFAULT_PRESET], {"cluster": written}).cluster
+
+
+def _changed(config: Config, written: dict[str, Any]) -> Config:
+    settings = msgspec.to_builtins(config)
     try:
-        _merge(settings, _nested(changed))
+        _merge(settings, written)
         return _convert(settings)
     except _Mistake as mistake:
         raise UserError(f"{mistake.setting}: {mistake.message.removeprefix(f'{mistake.setting}: ')}") from None
@@ -104,6 +121,8 @@ def _parse_change(change: str) -> tuple[str, Any]:
         value = parse_toml(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         value = text  # a shell has taken its quotes
+    if name in ("cluster.account", "cluster.partition", "cluster.time") and not isinstance(value, str):
+        value = text  # an account may be all digits
     if name == "stages" and isinstance(value, str):
         value = re.findall(r"[\w-]+", value)
     return name, value if isinstance(value, str | int | float | list) else text

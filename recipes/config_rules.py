@@ -5,15 +5,23 @@ import re
 from collections.abc import Iterator
 
 from ..core.text import suggest
-from .config import STAGES, Config, parse_count
+from .config import STAGES, Config, parse_count, parse_time
 
 Contradiction = tuple[str, str]  # the setting, as section.name, and what is wrong
 _NEED_A_MODEL = ("sft", "evaluate", "generate")
 _TAKEN_FOLDERS = ("previous", "settings")
+# What a directive or a shell takes as one word, with no quoting, which each scheduler does in its own way.
+_CLUSTER_FORMS = {
+    **dict.fromkeys(("partition", "data_partition", "account", "gpu_type"), (r"\w[\w.,@+-]*", "one plain word")),
+    "memory": (r"\d+[MGT]", "a size such as 200G"),
+    "shape": (r"[1-9]\d*(x[1-9]\d*){0,2}(:(torus|mesh|noncont|strict))*", "a shape such as 5x12:torus"),
+    "directives": (r"[^\x00-\x1f\x7f\x85\u2028\u2029]+", "one line each"),
+    "variables": (r"(?s)[A-Za-z_]\w*=.*", "written NAME=value"),
+}
 
 
 def first_contradiction(config: Config) -> Contradiction | None:
-    rules = (_data, _model, _budget, _launch, _batches, _stages, _megatron)
+    rules = (_data, _model, _budget, _launch, _batches, _stages, _megatron, _cluster)
     return next((found for rule in rules for found in rule(config)), None)
 
 
@@ -155,3 +163,18 @@ def _megatron(config: Config) -> Iterator[Contradiction]:
         yield "megatron.data_path", "data_path and vocab_file go together: Megatron must know the data's tokenizer."
     if megatron.vocab_file and not (megatron.vocab_file.endswith(".model") or megatron.merge_file):
         yield "megatron.vocab_file", "GPT-2's vocab_file needs its merge_file."
+
+
+def _cluster(config: Config) -> Iterator[Contradiction]:
+    cluster = config.cluster
+    for name, (form, words) in _CLUSTER_FORMS.items():
+        value = getattr(cluster, name)
+        for one in value if isinstance(value, list) else filter(None, [value]):
+            if not re.fullmatch(form, one, re.ASCII):
+                yield f"cluster.{name}", f"{name} must be {words}, not {one!r}."
+    try:
+        parse_time(cluster.time)
+    except ValueError as error:
+        yield "cluster.time", f"{error}."
+    if cluster.requeues and cluster.scheduler in ("pjm", "pbs"):
+        yield "cluster.requeues", "only Slurm lets a job requeue itself. Elsewhere, use `trainwright resume`."

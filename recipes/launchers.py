@@ -3,13 +3,20 @@
 import os
 from typing import Any
 
-from .stages.ranks import PORT
+from .cluster.spreading import deepspeed_on_a_node, spread_launcher
+from .config import Cluster
+from .stages.placeholders import PORT
 
 
-def launcher_command(launch: dict[str, Any], python: str) -> list[str]:
+def launcher_command(launch: dict[str, Any], python: str, cluster: Cluster) -> list[str]:
     """Empty where the stage's own process is the only rank. By module, so that it is this Python's launcher."""
+    if cluster.is_spread:
+        return spread_launcher(launch, cluster, python)
+    if cluster.scheduler and launch["launcher"] == "deepspeed":  # which GPUs are the job's is not known yet
+        return [python, "-m", *deepspeed_on_a_node("0"), "--master_port", PORT]
     count = str(launch["processes"])
     meeting = ["--master_addr", "127.0.0.1", "--master_port", PORT]
+    horovod = ["mpirun"] if cluster.scheduler == "pjm" else [python, "-m", "horovod.runner.launch"]
     return {
         "single": [],
         "torchrun": [python, "-m", "torch.distributed.run", "--nproc_per_node", count, *meeting],
@@ -22,7 +29,7 @@ def launcher_command(launch: dict[str, Any], python: str) -> list[str]:
             "--no_local_rank",
         ],
         "mpirun": ["mpirun", "-np", count, python],
-        "horovod": [python, "-m", "horovod.runner.launch", "-np", count, python],
+        "horovod": [*horovod, "-np", count, python],
     }[launch["launcher"]]
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..core.errors import UserError
 from ..core.plans import STOP_GRACE_SECONDS, File, Plan, Step
@@ -14,9 +13,9 @@ from ..core.text import suggest
 from .forecast.machine import Machine
 from .project import Project
 from .stage_settings import StageCall, stage_calls
+from .stages.placeholders import LAUNCH
 from .stages.stamps import read_stamp, upstream
 
-_LAUNCH = str(Path(__file__).with_name("stages") / "launch.py")
 STAGE_TITLES = {
     "prepare": "Read, clean and split the documents",
     "tokenizer": "Make the tokenizer",
@@ -73,7 +72,7 @@ def _step(project: Project, python: str, name: str, call: StageCall) -> Step:
     if len(settings) > _LONGEST_SETTINGS:
         path = project.output / "settings" / f"{name}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}.json"
         settings, files = f"@{path}", [File(path=str(path), text=settings + "\n")]
-    argv = [python, _LAUNCH, name, str(project.output), settings]
+    argv = [python, LAUNCH, name, str(project.output), settings]
     is_own = name in project.config.commands
     return Step(
         name=name,

@@ -12,9 +12,10 @@ from ..checks.machine.imports import check_imports
 from ..checks.machine.missing import INSTALLABLE
 from ..checks.situation import Situation
 from ..core.facts import Facts
+from ..core.shell import command_line
 from ..core.text import join_words
 from .forecast.figures import Figures, work_out
-from .forecast.machine import machine_from
+from .forecast.machine import cluster_machine, machine_from
 from .forecast.verdicts import judge
 from .megatron_command import SCRIPT, unknown_flags
 from .project import Project
@@ -55,7 +56,7 @@ def preflight(project: Project, calls: dict[str, StageCall], facts: Facts) -> li
     situation, needed = Situation(facts), needed_modules(project, calls)
     if not situation.python:
         return [one for one in diagnose(facts) if one.id.startswith("python.")]
-    findings = [*_missing(situation, needed), *_programs(project, calls, situation)]
+    findings = [*_missing(situation, needed), *_programs(calls, situation)]
     if any(fact.status == "failed" for name in needed if (fact := facts.imports.get(name))):
         findings += [one for one in check_imports(situation) if one.severity == "error"]
     if "torch" in needed and situation.torch_runtime:
@@ -64,6 +65,19 @@ def preflight(project: Project, calls: dict[str, StageCall], facts: Facts) -> li
         figures = work_out(project, machine_from(facts), to_run=calls)
         findings += judge(project.config, figures)
         findings += _checkpoints(project, calls, figures)
+    return worst_first(findings)
+
+
+def preflight_for_nodes(project: Project, calls: dict[str, StageCall], facts: Facts | None) -> list[Finding]:
+    """From a login node, whose GPUs and programs say nothing of the nodes'. With no facts, their Python is another."""
+    figures = work_out(project, cluster_machine(project.config.cluster), to_run=calls)
+    findings = [*judge(project.config, figures), *_checkpoints(project, calls, figures), *_megatron(calls, "python")]
+    cluster = project.config.cluster
+    # The job's own modules and settings may bring more packages into reach.
+    if facts and Situation(facts).python:
+        is_sure = not (cluster.setup or cluster.variables or cluster.user_base or cluster.modules)
+        missing = _missing(Situation(facts), needed_modules(project, calls))
+        findings += [one if is_sure else replace(one, severity="warning") for one in missing]
     return worst_first(findings)
 
 
@@ -111,19 +125,23 @@ def _missing(situation: Situation, needed: list[str]) -> Iterator[Finding]:
     )
 
 
-def _programs(project: Project, calls: dict[str, StageCall], situation: Situation) -> Iterator[Finding]:
+def _programs(calls: dict[str, StageCall], situation: Situation) -> Iterator[Finding]:
     path = os.path.dirname(situation.facts.target) + os.pathsep + os.environ.get("PATH", os.defpath)
     for program, name in {call.command[0]: name for name, call in calls.items() if call.command}.items():
         if not (os.path.dirname(program) or shutil.which(program, path=path)):
             how = "Install an MPI, or load its module." if program == "mpirun" else "Install it, or give its path."
             yield _error("plan.no-program", f"{name} runs {program}, which is not on PATH", path, Fix(summary=how))
+    yield from _megatron(calls, situation.facts.target)
+
+
+def _megatron(calls: dict[str, StageCall], python: str) -> Iterator[Finding]:
     settings, command = calls.get("pretrain", StageCall({}))
     if settings.get("kind") != "megatron":
         return
     script = settings["script"]
     if not os.path.isfile(script):
-        fetch = ("--python", situation.facts.target, "--source", os.path.dirname(script))
-        build = situation.command("trainwright", "build", MEGATRON_DEEPSPEED, *fetch)
+        fetch = ("--python", python, "--source", os.path.dirname(script))
+        build = command_line(["trainwright", "build", MEGATRON_DEEPSPEED, *fetch])
         yield _error(
             "plan.no-megatron",
             f"There is no {SCRIPT} in {os.path.dirname(script)}",

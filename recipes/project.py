@@ -131,7 +131,7 @@ def _as_written(path: str, project: Path) -> str:
 def _anchored(change: str, project: Path) -> str:
     """A path typed on the command line is relative to the working folder, and one in the config to the config."""
     name, _, value = change.partition("=")
-    is_path = re.search(r"(files?|source|_path|template|choices_\w+)$", name.strip()) and os.path.exists(value)
+    is_path = re.search(r"(files?|source|data_path|template|choices_\w+)$", name.strip()) and os.path.exists(value)
     return f"{name}={json.dumps(_as_written(str(absolute(value)), project), ensure_ascii=False)}" if is_path else change
 
 

@@ -57,7 +57,7 @@ class _Builder:
     def __init__(self, project: Project, python: str, machine: Machine) -> None:
         self._project, self._config, self._python, self._machine = project, project.config, python, machine
         self._launch = resolve_launch(project.config, machine)
-        self._launcher = launcher_command(self._launch, python)
+        self._launcher = launcher_command(self._launch, python, project.config.cluster)
         self._shape = shape_of(project)
 
     def prepare(self) -> StageCall:

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import ROOT, Venv, need, rig
+from training import SMALL, losses, run
 from trainwright.core.control import stop_run
 from trainwright.core.runs import list_runs
+from trainwright.recipes.project import create_project
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,9 +43,9 @@ def _own_home(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     yield
-    for run, status in list_runs():
+    for one, status in list_runs():
         if status.is_local and (status.is_live or status.orphans):
-            stop_run(run)
+            stop_run(one, at_once=True)
 
 
 @pytest.fixture
@@ -81,3 +83,19 @@ def fake_driver(_nvml_library, monkeypatch):
             monkeypatch.setenv(f"FAKE_{name.upper()}", str(value))
 
     return install
+
+
+@pytest.fixture(scope="session")
+def left_alone(tmp_path_factory):
+    """A small project, and its run in one process."""
+    folder = tmp_path_factory.mktemp("alone")
+    create_project(str(folder / "project"), changes=SMALL)
+    variables = {**os.environ, "TRAINWRIGHT_HOME": str(folder / "state")}
+    return folder / "project", run(rig("train") / "bin/python", cwd=folder / "project", env=variables, code=0)
+
+
+@pytest.fixture
+def same_losses(left_alone, tmp_path):
+    """Puts the tokenized project in the working folder, and gives the losses to expect."""
+    shutil.copytree(left_alone[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("pretrain"))
+    return pytest.approx(losses(left_alone[1]), abs=1e-3)

@@ -8,41 +8,12 @@ import subprocess
 
 import pytest
 from support import PROGRAM, cli_json, long, need, rig, wait_until, with_mounts
-from training import inside, log_of, losses, metrics, processes_of, resume, run, states
+from training import caught_at, inside, log_of, losses, metrics, processes_of, resume, run, states
 from trainwright.core.runs import find_run
-from trainwright.recipes.project import create_project
 
 pytestmark = pytest.mark.slow
 
-STEPS = 60
-SMALL = ["stages=pretrain", "tokenizer.vocab_size=600", "model.hidden_size=32", "model.heads=2", "model.context=32"]
-SMALL += [f"pretrain.steps={STEPS}", "pretrain.checkpoint_every=5", "pretrain.weight_decay=0.1", "launch.device=cpu"]
 TWO = ("launch.processes=2", "pretrain.micro_batch_size=2")
-
-
-@pytest.fixture(scope="session")
-def left_alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    create_project(str(folder / "project"), changes=SMALL)
-    variables = {**os.environ, "TRAINWRIGHT_HOME": str(folder / "state")}
-    return folder / "project", run(rig("train") / "bin/python", cwd=folder / "project", env=variables, code=0)
-
-
-@pytest.fixture
-def same_losses(left_alone, tmp_path):
-    """Puts the tokenized project in the working folder, and gives the losses to expect."""
-    shutil.copytree(left_alone[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("pretrain"))
-    return pytest.approx(losses(left_alone[1]), abs=1e-3)
-
-
-def caught_at(answer, step):
-    """Freezes the ranks once they have passed `step`, so that the test cannot lose a race with them."""
-    wait_until(lambda: max(losses(answer), default=0) > step or not find_run(answer["run"]).status().is_live, 180)
-    ranks = [one for one in processes_of(answer) if not one.children()]
-    for rank in ranks:
-        rank.suspend()
-    assert step < max(losses(answer)) < STEPS, log_of(answer)
-    return ranks
 
 
 def ended(answer):

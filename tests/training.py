@@ -6,7 +6,12 @@ import subprocess
 from pathlib import Path
 
 import psutil
-from support import ROOT, cli_json, own_network
+from support import ROOT, cli_json, own_network, wait_until
+from trainwright.core.runs import find_run
+
+STEPS = 60
+SMALL = ["stages=pretrain", "tokenizer.vocab_size=600", "model.hidden_size=32", "model.heads=2", "model.context=32"]
+SMALL += [f"pretrain.steps={STEPS}", "pretrain.checkpoint_every=5", "pretrain.weight_decay=0.1", "launch.device=cpu"]
 
 
 def states(answer):
@@ -50,6 +55,21 @@ def processes_of(answer):
 
     ours = psutil.Process().create_time()
     return [one for one in psutil.process_iter(["create_time"]) if one.info["create_time"] > ours and belongs(one)]
+
+
+def caught_at(answer, step):
+    """Freezes the ranks once they have passed `step`, so that the test cannot lose a race with them."""
+    wait_until(lambda: max(losses(answer), default=0) > step or not find_run(answer["run"]).status().is_live, 180)
+    ranks = [one for one in processes_of(answer) if "--rank" in one.cmdline()[-1:] and not _is_launcher(one)]
+    ranks = ranks or [one for one in processes_of(answer) if not one.children()]
+    for rank in ranks:
+        rank.suspend()
+    assert step < max(losses(answer)) < STEPS, log_of(answer)
+    return ranks
+
+
+def _is_launcher(process):
+    return any("--rank" in child.cmdline() for child in process.children()) or process.name() == "srun"
 
 
 def inside(python, code, *arguments):

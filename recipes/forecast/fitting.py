@@ -35,6 +35,7 @@ def resolve_launch(config: Config, machine: Machine) -> dict[str, Any]:
     return {
         "launcher": launcher,
         "processes": processes,
+        **({"nodes": config.cluster.nodes} if config.cluster.is_spread else {}),
         **{name: getattr(launch, name) for name in ("device", "precision", "zero", "offload", "recompute")},
     }
 

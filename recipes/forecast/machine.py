@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from ...checks.machine.visible_devices import visible_gpus
 from ...checks.situation import Situation, release
 from ...core.facts import Facts, present
+from ..config import Cluster
 from .memory import Memory
 
 # CUDA's context, cuBLAS's and NCCL's buffers, and what the allocator cannot reuse. An allowance, not a measurement.
@@ -73,3 +74,11 @@ def stated_machine(here: Machine, gpus: int | None, gpu_bytes: int | None) -> Ma
     card = Machine(gpu_bytes=gpu_bytes, capability=_CAPABILITY_WHEN_STATED) if gpu_bytes or not here.gpus else here
     count = gpus or here.gpus or 1
     return replace(card, gpus=count, gpu_bytes_in_use=0, ram_bytes=count * _RAM_BESIDE_A_STATED_GPU, is_stated=True)
+
+
+def cluster_machine(cluster: Cluster) -> Machine:
+    """All of a request's nodes together. Their memory is unknown unless the settings state it."""
+    if not cluster.gpus_per_node:
+        return Machine(is_stated=True)
+    gpu_bytes = round(cluster.gpu_memory * 2**30) or None
+    return stated_machine(Machine(), cluster.nodes * cluster.gpus_per_node, gpu_bytes)

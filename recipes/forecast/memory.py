@@ -61,7 +61,8 @@ def _torch(shape: Shape, setup: Setup) -> tuple[float, ...]:
     has_gradients = setup.processes > 1 or setup.micro_batch < setup.batch
     at_the_loss = activations + loss + casts - 4 * count * (not has_gradients)
     at_the_embedding = 4 * shape.embedding_parameters * (shape.is_tied * 2 + has_gradients * (not shape.is_tied))
-    return 16 * count, max(at_the_loss, at_the_embedding)
+    regrouping = 4 * count * (setup.processes > 1)  # DDP makes its buckets anew after the first step
+    return 16 * count, max(at_the_loss, at_the_embedding, regrouping)
 
 
 def _deepspeed(shape: Shape, setup: Setup) -> tuple[float, ...]:

@@ -78,7 +78,14 @@ KINDS = {
     ),
     "command": Kind("own_command"),
 }
-_NOT_SETTINGS = ("kind", "after", "afresh", "files", "inputs")  # the last two count by their sizes and times
+_NOT_SETTINGS = (
+    "kind",
+    "after",
+    "variables",
+    "afresh",
+    "files",
+    "inputs",
+)  # the last two count by their sizes and times
 
 
 def kind_of(name: str, settings: dict[str, Any]) -> Kind:

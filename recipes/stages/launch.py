@@ -1,6 +1,7 @@
 """Run one stage in a Python that does not have trainwright installed.
 
 Usage: launch.py STAGE OUTPUT_FOLDER SETTINGS_JSON|@FILE [--is-done | --rank | -- COMMAND ...]
+       launch.py --job MODULE ...    (a module of recipes/in_job)
 
 Stored plans hold this command line, so it stays as it is.
 """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,18 +12,7 @@ from typing import Callable, Iterator
 
 from ...core.errors import UserError
 from .job import STOPPED, Job, usable_cpus, write_json
-
-PORT = "{port}"  # in a launcher's command
-_LAUNCH = str(Path(__file__).with_name("launch.py"))
-# Open MPI's options, in the form that other MPIs ignore. It would tie each rank to a single core.
-_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
+from .placeholders import LAUNCH, OPEN_MPI, filled, free_port
 
 
 def stop_flag(job: Job) -> Path:
@@ -45,7 +33,8 @@ def train_on_ranks(job: Job, train: Callable[[Job], None]) -> None:
         flag.unlink(missing_ok=True)
     if job.command:
         settings = job.folder / ".settings.json"  # not in the command, which some launchers hand to a shell
-        write_json(settings, job.settings)
+        ours = {name: value for name, value in os.environ.items() if name.startswith(("TRAINWRIGHT_", "NNODES"))}
+        write_json(settings, {**job.settings, "variables": ours})  # DeepSpeed's launcher leaves those behind
 
         def ask_to_stop(launcher: subprocess.Popen[bytes]) -> None:
             with contextlib.suppress(OSError):
@@ -53,11 +42,11 @@ def train_on_ranks(job: Job, train: Callable[[Job], None]) -> None:
             if not (training_flag(job).exists() and stop_flag(job).exists()):
                 launcher.terminate()
 
-        run_launcher(job, [*job.command, _LAUNCH, job.name, str(job.output), f"@{settings}", "--rank"], ask_to_stop)
+        run_launcher(job, [*job.command, LAUNCH, job.name, str(job.output), f"@{settings}", "--rank"], ask_to_stop)
     else:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         train(job)
-    if not (job.folder / "model").exists():
+    if "model" not in os.listdir(job.folder):  # which makes NFS look again
         sys.exit(STOPPED)
 
 
@@ -65,17 +54,17 @@ def run_launcher(
     job: Job, command: list[str], ask_to_stop: Callable[[subprocess.Popen[bytes]], None], cwd: str | None = None
 ) -> None:
     """Exits as the launcher did, unless that succeeded."""
-    port, launch = str(free_port()), job.settings["launch"]
+    launch, nodes = job.settings["launch"], job.settings["launch"].get("nodes")
     environment = {
-        "OMP_NUM_THREADS": str(max(1, usable_cpus() // launch["processes"])),
-        **(_OPEN_MPI if launch["launcher"] in ("mpirun", "horovod") else {}),
+        "OMP_NUM_THREADS": str(max(1, usable_cpus() * (nodes or 1) // launch["processes"])),
+        **(OPEN_MPI if nodes or launch["launcher"] in ("mpirun", "horovod") else {}),
         **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1") if nodes else "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
     }
     if launch["device"] == "cpu":
         environment["DS_ACCELERATOR"] = "cpu"
-    argv = [port if word == PORT else word for word in command]
+    argv = filled(command, environment)
     try:
         # In a session of its own, so that a signal to this process's group reaches it only through `ask_to_stop`.
         launcher = subprocess.Popen(argv, env=environment, cwd=cwd, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -102,7 +91,9 @@ def on_stop(action: Callable[[], object]) -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def write_to_the_log() -> None:
+    """Under PJM, mpiexec puts each process's output in a file of its own, where no monitor would find it."""
+    if "PJM_JOBID" in os.environ and (path := os.environ.get("TRAINWRIGHT_LOG")):
+        with contextlib.suppress(OSError), open(path, "ab") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())

@@ -27,7 +27,9 @@ def run(job: Job) -> None:
 
     def ask_to_stop(launcher: subprocess.Popen[bytes]) -> None:
         stops.append(True)
-        for pid in list(_ranks_under(launcher.pid, script)) or [launcher.pid]:
+        if "--job" in job.command:
+            return  # each node tells its own ranks
+        for pid in list(ranks_under(launcher.pid, script)) or [launcher.pid]:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)  # on which --exit-signal-handler saves
 
@@ -45,7 +47,7 @@ def _saved_step(folder: Path) -> int:
         return 0
 
 
-def _ranks_under(pid: int, script: str) -> Iterator[int]:
+def ranks_under(pid: int, script: str) -> Iterator[int]:
     """Not their data loaders, which look the same one level down."""
     with contextlib.suppress(OSError):
         if os.fsencode(script) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[1:3]:
@@ -53,4 +55,4 @@ def _ranks_under(pid: int, script: str) -> Iterator[int]:
             return
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in children.read_text().split():
-                yield from _ranks_under(int(child), script)
+                yield from ranks_under(int(child), script)

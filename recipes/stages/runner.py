@@ -16,6 +16,7 @@ from typing import Any, Iterator
 from ...core.errors import UserError
 from .job import Job
 from .kinds import kind_of
+from .ranks import write_to_the_log
 from .stamps import STAMP, inputs_of, is_done, is_unchanged, read_stamp, upstream, write_stamp
 
 _REFUSED = 2
@@ -23,6 +24,8 @@ _MAY_BE_DELETED = ("checkpoint-", ".", STAMP, "wandb", "tensorboard")
 
 
 def main(arguments: list[str]) -> int:
+    if arguments[0] == "--job":
+        return int(importlib.import_module(f"..in_job.{arguments[1]}", __package__).main(arguments[2:]))
     name, output, written, *rest = arguments
     given = json.loads(Path(written[1:]).read_text(encoding="utf-8") if written.startswith("@") else written)
     kind = kind_of(name, given)
@@ -31,9 +34,7 @@ def main(arguments: list[str]) -> int:
         return 0 if is_done(name, job.settings, job.output) else 1
     try:
         if rest == ["--rank"]:
-            for stream in (sys.stdout, sys.stderr):  # whole lines, since the ranks share one log
-                stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-            _module(job).train(job)
+            _be_a_rank(job)
         else:
             with _sole_writer(job.output):
                 _run(job)
@@ -41,6 +42,14 @@ def main(arguments: list[str]) -> int:
         print(f"trainwright: error: {error}", file=sys.stderr)
         return _REFUSED
     return 0
+
+
+def _be_a_rank(job: Job) -> None:
+    os.environ.update(job.settings.get("variables", {}))
+    write_to_the_log()
+    for stream in (sys.stdout, sys.stderr):  # whole lines, since the ranks share one log
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    _module(job).train(job)
 
 
 def _module(job: Job) -> Any:

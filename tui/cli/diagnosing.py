@@ -6,7 +6,8 @@ import click
 
 from ...checks.stacks import STACKS
 from ...core.errors import UserError
-from .output import FINE, json_option, print_json, python_option, report_findings
+from .cluster import cluster_changes, cluster_options, examine_nodes
+from .output import FINE, json_option, print_json, python_option, report_findings, set_option
 
 stack_option = click.option(
     "--for", "stack", type=click.Choice(list(STACKS)), help="What you train with. Default: what is installed."
@@ -22,6 +23,8 @@ stack_option = click.option(
 @click.option("--save", metavar="FILE", help="Save the facts, to be judged elsewhere or compared later.")
 @click.option("--from", "saved", metavar="FILE", help="Judge saved facts in place of this machine.")
 @click.option("--compare", metavar="FILE", help="Also list what has changed since these saved facts.")
+@cluster_options
+@set_option
 @json_option
 def doctor(
     python: str | None,
@@ -33,8 +36,10 @@ def doctor(
     saved: str | None,
     compare: str | None,
     as_json: bool,
+    changes: tuple[str, ...] = (),
+    **place: object,
 ) -> int:
-    """Examine this machine and one of its Pythons.
+    """Examine this machine and one of its Pythons. With --nodes or --hostfile, compare a cluster's nodes.
 
     Example: trainwright doctor --python .venv --for deepspeed
     """
@@ -42,6 +47,10 @@ def doctor(
     from ...core.storage import absolute, require_writable
     from .examining import examine, print_changes
 
+    if request := [*changes, *cluster_changes(place)]:
+        if stack or deep or timeout or save or saved or compare:
+            raise UserError("Across nodes, the doctor takes no --for, --deep, --timeout, --save, --from or --compare.")
+        return examine_nodes(python, request, quick=quick, as_json=as_json)
     if saved and (save or python or quick or deep):
         raise UserError(
             "--from judges facts that are gathered already, so it takes no --save, --python, --quick or --deep."
@@ -61,10 +70,10 @@ def doctor(
     findings = diagnose(facts, stack)
     if earlier is None:
         return report_findings(findings, as_json)
-    changes = compare_facts(earlier, facts)
-    exit_code = report_findings(findings, as_json, changes=changes)
+    differences = compare_facts(earlier, facts)
+    exit_code = report_findings(findings, as_json, changes=differences)
     if not as_json:
-        print_changes(changes, compare or "")
+        print_changes(differences, compare or "")
     return exit_code
 
 

@@ -9,6 +9,7 @@ from ...core.plans import Plan, as_script
 from ...core.runs import Run, Status
 from ...core.shell import quote
 from ...core.watching import Watcher, read_result
+from ..job_reports import job_findings, queue_line
 from ..render import duration, marked, plain, program
 from ..reports import run_findings
 from .output import FINE, FOUND_ERROR, INTERRUPTED, console, print_findings, print_json, tell
@@ -20,21 +21,37 @@ def follow(run: Run, as_json: bool) -> int:
     """Pass the run's output on to stderr until it ends. Ctrl-C stops it; a closed terminal does not."""
     try:
         tell(f"Run {run.id}")
-        watcher = Watcher(run)
-        while True:
-            snapshot = watcher.poll()
-            for line in snapshot.new_lines:
-                tell(line)
-            if snapshot.status and not snapshot.status.is_live:
-                tell(snapshot.unfinished_line)
-                break
-            time.sleep(_POLL_SECONDS)
+        status = _pass_on(run, shows_output=True)
     except KeyboardInterrupt:
         tell("\nInterrupted. Stopping the run; training saves a checkpoint, and pip ends its install, first.")
         report_status(run, stop_run(run), as_json)
         return INTERRUPTED
-    report_status(run, snapshot.status, as_json)
-    return FINE if snapshot.status.state == "succeeded" else FOUND_ERROR
+    report_status(run, status, as_json)
+    return FINE if status.state == "succeeded" else FOUND_ERROR
+
+
+def wait_for_the_end(run: Run) -> Status:
+    """Ctrl-C stops it."""
+    try:
+        return _pass_on(run, shows_output=False)
+    except KeyboardInterrupt:
+        return stop_run(run, at_once=True)
+
+
+def _pass_on(run: Run, *, shows_output: bool) -> Status:
+    watcher, told = Watcher(run), ""
+    while True:
+        snapshot = watcher.poll()
+        assert snapshot.status
+        if (queue := queue_line(snapshot.status)) != told and snapshot.status.is_live:
+            tell(told := queue)
+            print_findings([one for one in job_findings(run, snapshot.status) if one.severity != "info"], stderr=True)
+        for line in snapshot.new_lines if shows_output else ():
+            tell(line)
+        if not snapshot.status.is_live:
+            tell(snapshot.unfinished_line * shows_output)
+            return snapshot.status
+        time.sleep(_POLL_SECONDS)
 
 
 def status_fields(run: Run, status: Status) -> dict[str, Any]:
@@ -53,6 +70,7 @@ def status_fields(run: Run, status: Status) -> dict[str, Any]:
         "state": status.state,
         "folder": str(run.folder),
         "python": run.plan().python,
+        "job": status.job,
         "findings": run_findings(run, status),
         "stages": stages,
     }
@@ -70,6 +88,8 @@ def report_status(run: Run, status: Status, as_json: bool) -> int:
         return exit_code(status)
     out, plan = console(), run.plan()
     out.print(marked(status.state, f"{run.id} {status.state}", "bold"))
+    if status.job:
+        out.print(plain(f"  {queue_line(status)}"))
     for stage in status.stages:
         took = duration((stage.ended or time.time()) - stage.started) if stage.started and stage.state != "lost" else ""
         out.print(" ", marked(stage.state, f"{stage.name:10} {stage.state:10} {took}".rstrip()))
@@ -80,7 +100,7 @@ def report_status(run: Run, status: Status, as_json: bool) -> int:
         out.print(plain(f"Watch it with: {program()} watch {run.id}"))
     elif status.state == "failed" and plan.kind == "build":
         out.print(plain(f"Once that is mended, go on from the failed step with: {program()} resume {run.id}"))
-    elif status.state == "stopped":
+    elif status.state == "stopped" and not status.is_out_of_time:
         out.print(plain(f"Go on with: {program()} resume {run.id}"))
     elif status.state == "succeeded" and plan.kind == "build":
         out.print(plain(after_build(plan)))

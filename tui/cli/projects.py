@@ -106,14 +106,15 @@ def plan(
     from ...recipes.forecast.verdicts import judge
     from ...recipes.project import draft_project, open_project
     from ..forecasts import forecast_fields, forecast_table
-    from ..launching import this_machine
+    from ..launching import placed
 
     if name and preset:
         raise UserError("plan takes a config or --preset, not both. A config names its own preset.")
     stated = {"tokens": tokens, "tokens_per_second": tokens_per_second}
     changes += tuple(f"pretrain.{setting}={value}" for setting, value in stated.items() if value)
     project = draft_project(".", preset=preset, changes=changes) if preset else open_project(name, changes)
-    machine = stated_machine(this_machine(python), gpus, round(gpu_memory * 2**30) if gpu_memory else None)
+    project, here = placed(project, python)
+    machine = stated_machine(here, gpus, round(gpu_memory * 2**30) if gpu_memory else None)
     figures = work_out(project, machine, corpus_tokens, has_data=not preset)
     findings = judge(project.config, figures)
     if preset:  # a question, not a run that is about to fail

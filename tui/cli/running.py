@@ -1,6 +1,5 @@
 """`run`, `runs`, `status`, `stop` and `resume`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ import click
 
 from ...checks.findings import Finding, has_error
 from ...core.errors import UserError
+from .cluster import cluster_changes, cluster_options
 from .output import (
     FINE,
     FOUND_ERROR,
@@ -24,6 +24,7 @@ from .output import (
 if TYPE_CHECKING:
     from ...core.runs import Run
 
+_FRESH_SECONDS = 2.0  # of a scheduler's answer, for someone who asks
 _detach_option = click.option("--detach", is_flag=True, help="Return at once, leaving the run going.")
 _run_argument = click.argument("name", metavar="[RUN]", required=False)
 
@@ -55,6 +56,7 @@ def open_wizard(
 @click.option("--stage", "only", multiple=True, metavar="NAME", help="Only this one. May be repeated.")
 @click.option("--afresh", is_flag=True, help="Begin again, setting the earlier output aside.")
 @set_option
+@cluster_options
 @click.option("--force", is_flag=True, help="Start even if the doctor or the plan knows that it will fail.")
 @_detach_option
 @click.option("--dry-run", is_flag=True, help="Print the stages as a script, and start nothing.")
@@ -62,6 +64,7 @@ def open_wizard(
 @click.pass_obj
 def run(
     command: list[str],
+    /,
     words: tuple[str, ...],
     python: str | None,
     only: tuple[str, ...],
@@ -71,43 +74,41 @@ def run(
     detach: bool,
     dry_run: bool,
     as_json: bool,
+    **place: object,
 ) -> int:
     """Run a pipeline, or supervise a command of your own. Ctrl-C stops it; a closed terminal does not.
 
     Example: trainwright run my-model --python ~/.venvs/llm
     """
-    from ...core.control import require_free, start_run
-    from ...core.pythons import working_python
-    from ...recipes.pipeline import plan_command, plan_pipeline
+    from ...core.control import start_run
     from ...recipes.project import open_project
+    from ..launching import command_plan, project_plan
     from .following import follow, print_plan, report_status
 
     if len(words) - len(command) > (0 if command else 1):
         raise UserError("run takes one config, or a command after --, as in: trainwright run -- python train.py")
-    if command and (only or afresh or changes):
-        raise UserError("--stage, --afresh and --set are for a pipeline, not for a command after --.")
+    if command and (only or afresh or not all(change.startswith("cluster.") for change in changes)):
+        raise UserError(
+            "--stage, --afresh and --set are for a pipeline. A command takes only --set cluster.NAME=VALUE."
+        )
+    changes, is_checked = (*changes, *cluster_changes(place)), not (force or dry_run)
     if command:
-        plan = plan_command(command, os.getcwd(), working_python(python) if python else None)
+        plan, findings = command_plan(command, python, changes, is_checked=is_checked)
     else:
-        from ..launching import checked_plan, this_machine
-
-        project, executable = open_project(words[0] if words else None, changes), working_python(python)
-        if force or dry_run:
-            plan = plan_pipeline(project, executable, this_machine(executable), only, afresh)
-        else:
-            require_free(plan_pipeline(project, executable, only=only))
+        project = open_project(words[0] if words else None, changes)
+        if is_checked:
             tell("Checking the environment and the plan...")
-            plan, findings = checked_plan(project, executable, only, afresh)
-            if not _may_start(findings, executable, as_json):
-                return FOUND_ERROR
+        plan, findings = project_plan(project, python, only, afresh=afresh, is_checked=is_checked)
+    if not _may_start(findings, plan.python, as_json, is_aside=dry_run):
+        return FOUND_ERROR
     if dry_run:
         return print_plan(plan, as_json)
     started = start_run(plan)
     return report_status(started, started.status(), as_json) if detach else follow(started, as_json)
 
 
-def _may_start(findings: list[Finding], python: str, as_json: bool) -> bool:
-    is_refused = has_error(findings)
+def _may_start(findings: list[Finding], python: str | None, as_json: bool, *, is_aside: bool) -> bool:
+    is_refused = has_error(findings) and not is_aside
     print_findings(findings, stderr=as_json or not is_refused)
     if is_refused:
         tell("Nothing was started. To try all the same, add --force.")
@@ -145,7 +146,7 @@ def status(name: str | None, as_json: bool) -> int:
     from .following import report_status
 
     found = find_run(name)
-    return report_status(found, found.status(), as_json)
+    return report_status(found, found.status(max_age=_FRESH_SECONDS), as_json)
 
 
 @click.command()

@@ -14,7 +14,6 @@ from textual.widgets import Button, Input, Label, Select, Static
 from ...checks.findings import Finding, first_recipe, has_error
 from ...core.control import start_run
 from ...core.errors import UserError
-from ...core.pythons import working_python
 from ...core.runs import Run
 from ...core.storage import absolute
 from ...core.text import join_words
@@ -22,12 +21,11 @@ from ...recipes.config import CONFIG_NAME
 from ...recipes.forecast.figures import Figures, work_out
 from ...recipes.forecast.machine import Machine
 from ...recipes.forecast.verdicts import judge
-from ...recipes.pipeline import plan_pipeline
 from ...recipes.presets import DEFAULT_PRESET, PRESET_SUMMARIES
 from ...recipes.project import Project, create_project, draft_project, open_project, suggested_folder
 from ..background import Job
 from ..forecasts import forecast_table
-from ..launching import checked_plan, this_machine
+from ..launching import placed, project_plan
 from ..render import command_text, marked, plain, short_path
 from ..widgets.path_input import PathInput
 from .base import Choices, Step
@@ -186,8 +184,7 @@ class PipelineStep(Step):
         python = None if self.choices.new_venv else self.choices.python
 
         def work() -> tuple[Figures, list[Finding]]:
-            machine = self._machines[python] = self._machines.get(python) or this_machine(python)
-            project = form.project()
+            project, machine = placed(form.project(), python, self._machines)
             figures = work_out(project, machine)
             return figures, judge(project.config, figures)
 
@@ -275,13 +272,9 @@ class PipelineStep(Step):
 
 
 def _launch(form: _Form, python: str | None, is_checked: bool) -> Run | list[Finding]:
-    executable, project = working_python(python), form.project()
-    if is_checked:
-        plan, findings = checked_plan(project, executable)
-        if has_error(findings):
-            return findings
-    else:
-        plan = plan_pipeline(project, executable, this_machine(executable))
+    plan, findings = project_plan(form.project(), python, is_checked=is_checked)
+    if is_checked and has_error(findings):
+        return findings
     form.save()
     return start_run(plan)
 

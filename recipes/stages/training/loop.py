@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -11,6 +12,7 @@ from typing import Any, Callable
 import torch
 
 from ....core.errors import UserError
+from ...in_job.sampler import sampling
 from ..batches import largest_divisor
 from ..checkpoints import RESULTS, layout_mismatch, layout_of, step_of, whole_checkpoints
 from ..job import Job, write_json
@@ -70,7 +72,9 @@ class Training:
         reporter = (
             Reporter(job, self._steps, (6 * self._parameters + attention) / world.size) if world.is_first else None
         )
-        with on_stop(lambda: setattr(self, "_is_signalled", True)):
+        # The job samples its first node, and each node that it starts itself. A launcher may start the others.
+        is_sampled = "NODE_RANK" in os.environ or (world.is_first and "TRAINWRIGHT_SAVE_AT" in os.environ)
+        with on_stop(lambda: setattr(self, "_is_signalled", True)), sampling(world.local_rank == 0 and not is_sampled):
             training_flag(job).touch()
             self._loop(reporter, held_out, context)
             if self._step == self._steps:

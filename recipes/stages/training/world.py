@@ -43,11 +43,11 @@ class World:
     def __init__(self, launch: dict[str, Any]) -> None:
         self.engine = engine_for(launch)
         self._horovod: Any = None
-        self.rank, self.size, local_rank = self._place(launch["launcher"])
+        self.rank, self.size, self.local_rank = self._place(launch["launcher"])
         self._require(launch, self.size)  # before waiting for ranks that will never come
-        self.device = choose_device(launch["device"], local_rank)
+        self.device = choose_device(launch["device"], self.local_rank)
         self.precision: str = best_precision(self.device) if launch["precision"] == "auto" else launch["precision"]
-        os.environ.update(zip(_TORCH_VARIABLES, map(str, (self.rank, self.size, local_rank))))
+        os.environ.update(zip(_TORCH_VARIABLES, map(str, (self.rank, self.size, self.local_rank))))
         self._join("nccl" if self.device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo")
         self._require(launch, round(self.sum([1.0])[0]))
 

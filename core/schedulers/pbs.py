@@ -1,0 +1,66 @@
+"""PBS Professional and OpenPBS, from their reference guide. It has never met the real one."""
+
+import getpass
+import re
+from pathlib import Path
+
+from ..queues import Ending, JobState
+from .base import NoAnswer, Scheduler
+
+_WAITING, _ENDED = "QHWTSUM", "FXC"
+# Exit_status: negative where PBS itself ended the job, and 256 plus the number of a signal.
+_ENDINGS: dict[int, Ending] = {0: "completed", -29: "time-limit", -27: "memory", -26: "memory", -14: "node-failure"}
+_JOB_ID = r"^\d+(?:\[\d*\])?(?:\.[\w.-]+)?$"
+
+
+class Pbs(Scheduler):
+    title, submitter, job_variable = "PBS", "qsub", "PBS_JOBID"
+    _SILENCE = ("cannot connect to server", "connection refused", "timed out", "end of file", "communication failure")
+
+    def submit(self, script: Path, name: str, output: str, after: str | None) -> str:
+        waiting = ["-W", f"depend=afterok:{after}"] if after else []
+        printed = self._submitted(["qsub", "-N", name, "-o", output, *waiting], script)
+        if job := re.search(_JOB_ID, printed, re.MULTILINE):
+            return job[0]
+        raise NoAnswer(printed)
+
+    def state(self, job: str) -> JobState:
+        is_known, shown = self._ask(["qstat", "-f", job])
+        if not is_known and "has finished" in shown:
+            is_known, shown = self._ask(["qstat", "-x", "-f", job])
+        if not is_known and "Unknown Job Id" in shown:
+            return JobState(id=job, state="gone")
+        # A long value goes on after a line break and a tab.
+        fields = dict(re.findall(r"^ +([\w.]+) = (.*)$", shown.replace("\n\t", ""), re.MULTILINE))
+        if not (word := fields.get("job_state")):
+            raise NoAnswer(shown)
+        hosts = dict.fromkeys(part.partition("/")[0] for part in fields.get("exec_host", "").split("+"))
+        return JobState(
+            id=job,
+            state="ended" if word in _ENDED else "queued" if word in _WAITING else "running",
+            word=word,
+            reason=fields.get("comment", "") if word != "R" else "",
+            ending=_ending(fields) if word in _ENDED else None,
+            nodes=",".join(hosts),
+            output=fields.get("Output_Path", "").partition(":")[2],
+        )
+
+    def find(self, name: str) -> str | None:
+        for history in ([], ["-x"]):
+            argv = ["qselect", *history, "-u", getpass.getuser(), "-N", name]
+            shown = self._ask(argv)[1] if history else self._answer(argv)  # a server may keep no history
+            if job := re.search(_JOB_ID, shown, re.MULTILINE):
+                return job[0]
+        return None
+
+    def cancel(self, job: str) -> None:
+        self._ask(["qdel", job])
+
+
+def _ending(fields: dict[str, str]) -> Ending:
+    status, comment = fields.get("Exit_status") or fields.get("exit_status"), fields.get("comment", "")
+    if "exceeded resource walltime" in comment:
+        return "time-limit"
+    if not re.fullmatch(r"-?\d+", status or "") or "and terminated" in comment:  # with none, it never ran
+        return "cancelled"
+    return _ENDINGS.get(int(status or 0), "failed")

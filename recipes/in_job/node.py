@@ -1,0 +1,49 @@
+"""Run a command on one node of several, with the variables by which it finds the others.
+
+Usage: --job node COMMAND ...
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from ..stages.placeholders import NODE, WORLD, world_info
+from ..stages.ranks import on_stop, write_to_the_log
+from ..stages.run_megatron import ranks_under
+from .probe import node_number
+from .sampler import sampling
+
+STOPPING = ".stopping"  # in the run's folder
+_POLL_SECONDS = 2.0
+_POLLS_A_SECOND = 50  # by all the nodes together
+
+
+def main(command: list[str]) -> int:
+    write_to_the_log()
+    node, nodes = str(node_number()), os.environ.get("NNODES", "1")
+    # For a plain script each node is one rank. torchrun reads the PET_ ones, and sets the others anew.
+    os.environ.update(NODE_RANK=node, RANK=node, WORLD_SIZE=nodes, LOCAL_RANK="0")
+    for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR", "MASTER_PORT"):
+        os.environ.update({f"PET_{name}": os.environ[name]} if name in os.environ else {})
+    try:
+        child = subprocess.Popen([{NODE: node, WORLD: world_info(os.environ)}.get(word, word) for word in command])
+    except OSError as error:
+        sys.exit(f"trainwright: error: cannot start {command[0]}: {error.strerror}")
+    run = os.environ.get("TRAINWRIGHT_RUN")
+    flag = Path(run, STOPPING) if run and "--rank" not in command else None  # our own ranks have a flag of theirs
+    with sampling(node != "0"), on_stop(lambda: None):
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                exit_code = child.wait(max(_POLL_SECONDS, int(nodes) / _POLLS_A_SECOND))
+                return exit_code if exit_code >= 0 else 128 - exit_code
+            if flag and flag.exists():
+                flag = None
+                script = next((word for word in command if word.endswith("pretrain_gpt.py")), None)
+                for pid in (list(ranks_under(child.pid, script)) if script else []) or [child.pid]:
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGTERM)

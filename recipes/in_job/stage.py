@@ -1,0 +1,153 @@
+"""Run one stage of a job script as the supervisor would, and keep the run's state.
+
+Usage: --job stage NAME [--saves] COMMAND ...  |  --job stage --hand-over
+Without TRAINWRIGHT_RUN, as in a script that was submitted by hand, it records nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..stages.job import STOPPED, read_json, write_json
+from ..stages.placeholders import LAUNCH, OPEN_MPI, filled, free_port
+from ..stages.ranks import on_stop
+from ..stages.runner import main as run_stage
+from .node import STOPPING
+from .sampler import sampling
+
+_POLL_SECONDS = 1.0
+_GRACE_SECONDS = {False: 30.0, True: 600.0}  # by whether the stage saves
+_SCHEDULERS_OWN_SIGNAL_SECONDS = 5.0  # it signals the stage itself, and a second signal may cut a save short
+_CANNOT_START = 127
+
+
+class _Record:
+    """The run's state.json, of core/runs.py."""
+
+    def __init__(self, run: Path | None, name: str) -> None:
+        self._path = run / "state.json" if run else None
+        self._status = read_json(self._path) if self._path else {}
+        self._stages = self._status.get("stages", [])
+        self.stage: dict[str, Any] = next((one for one in self._stages if one["name"] == name), {})
+
+    def save(self, state: str, **more: object) -> None:
+        if state == "running" and all(one["state"] in ("succeeded", "skipped") for one in self._stages):
+            state = "succeeded"
+        is_over = state not in ("running", "queued")
+        for one in self._stages:
+            if one["state"] in ("queued", "cancelled"):
+                one["state"] = "cancelled" if is_over else "queued"
+        self._status.update(state=state, host=socket.gethostname(), ended=time.time() if is_over else None, **more)
+        if self._path:
+            with contextlib.suppress(OSError):  # a full disk must not end the job; the scheduler tells its end
+                write_json(self._path, self._status)
+
+
+def main(arguments: list[str]) -> int:
+    run = Path(os.environ["TRAINWRIGHT_RUN"]) if os.environ.get("TRAINWRIGHT_RUN") else None
+    name, saves = arguments[0], arguments[1:2] == ["--saves"]
+    argv, record = arguments[1 + saves :], _Record(run, name)
+    if run and not (run / "state.json").exists():
+        sys.exit(
+            f"trainwright: error: {run} is not on this node. Set TRAINWRIGHT_HOME to a folder that all nodes share."
+        )
+    if name == "--hand-over":
+        record.save("queued")
+        return 0
+    if run and (run / "stop").exists():
+        record.save("stopped")
+        return STOPPED
+    log = run / "logs" / f"{name}.log" if run else None
+    is_ours = argv[1:2] == [LAUNCH] and argv[2] != "--job"
+    if is_ours and run_stage([*argv[2:5], "--is-done"]) == 0:
+        if record.stage.get("state") != "succeeded":  # in the job before this one
+            record.stage.update(state="skipped", started=time.time(), ended=time.time(), exit_code=0)
+        record.save("running")
+        return 0
+    offset = log.stat().st_size if log and log.exists() else 0
+    record.stage.update(state="running", started=time.time(), ended=None, exit_code=None, log_offset=offset)
+    record.save("running", is_out_of_time=False)
+    with sampling():
+        exit_code, why = _supervise(argv, run, log, saves=saves, is_ours=is_ours)
+    # One of ours exits with 0 only when it has finished. Another's may do so when it has saved.
+    has_finished = exit_code == 0 and (is_ours or not why)
+    state = "succeeded" if has_finished else "stopped" if why else "failed"
+    record.stage.update(state=state, ended=time.time(), exit_code=exit_code)
+    if has_finished or not why:
+        record.save("running" if has_finished else "failed")
+        return exit_code if exit_code >= 0 else 128 - exit_code
+    record.save("queued" if why == "signal" or _may_requeue(why) else "stopped", is_out_of_time=why == "time")
+    if _may_requeue(why) and not _requeue():
+        record.save("stopped")
+    return STOPPED
+
+
+def _supervise(argv: list[str], run: Path | None, log: Path | None, *, saves: bool, is_ours: bool) -> tuple[int, str]:
+    """The exit code, and why the stage was stopped: asked, time, signal, or not at all."""
+    environment = {"MASTER_PORT": str(free_port()), **OPEN_MPI, **os.environ, "PYTHONUNBUFFERED": "1"}
+    environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+    if run and log:
+        environment.update(TRAINWRIGHT_METRICS=str(log.with_suffix(".metrics.jsonl")), TRAINWRIGHT_LOG=str(log))
+        (run / STOPPING).unlink(missing_ok=True)
+    is_spread = not is_ours and (LAUNCH, "--job", "node") in zip(argv, argv[1:], argv[2:])
+    command = filled(argv, environment) if is_spread else argv
+    signals: list[float] = []
+    with open(log or sys.stdout.fileno(), "ab", closefd=bool(log)) as output, on_stop(
+        lambda: signals.append(time.time())
+    ):
+        try:
+            child = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            )
+        except OSError as error:
+            output.write(f"trainwright: error: cannot start {argv[0]}: {error.strerror}\n".encode(errors="replace"))
+            return _CANNOT_START, ""
+        why, kill_at = "", float("inf")
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                exit_code = child.wait(_POLL_SECONDS)
+                break
+            request = _stop_request(run)
+            is_signalled = bool(signals) and time.time() > signals[0] + _SCHEDULERS_OWN_SIGNAL_SECONDS
+            is_late = saves and time.time() > float(os.environ.get("TRAINWRIGHT_SAVE_AT", "inf"))
+            if not why and (why := "asked" if request is not None else "signal" if is_signalled else "time" * is_late):
+                kill_at = time.time() + _GRACE_SECONDS[saves]
+                with contextlib.suppress(OSError):
+                    if run:
+                        (run / STOPPING).touch()
+                    if not (run and is_spread):  # its nodes see the flag, and a signal would make srun kill them
+                        os.killpg(child.pid, signal.SIGTERM)
+            if request == "now" or time.time() > kill_at:
+                with contextlib.suppress(OSError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        if exit_code < 0 and not (why or signals):
+            output.write(
+                f"\ntrainwright: {argv[0]} was killed by {signal.Signals(-exit_code).name}\n".encode(errors="replace")
+            )
+    return exit_code, "signal" if signals and why != "asked" else why
+
+
+def _stop_request(run: Path | None) -> str | None:
+    try:
+        return (run / "stop").read_text() if run else None
+    except OSError:
+        return None
+
+
+def _may_requeue(why: str) -> bool:
+    done, most = (int(os.environ.get(name, "0")) for name in ("SLURM_RESTART_COUNT", "TRAINWRIGHT_REQUEUES"))
+    return why == "time" and "SLURM_JOB_ID" in os.environ and done < most
+
+
+def _requeue() -> bool:
+    with on_stop(lambda: None), contextlib.suppress(OSError):  # Slurm signals the job at once
+        return subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]) <= 0
+    return False

@@ -1,0 +1,262 @@
+"""PJM, PBS and plain hosts, which cannot be had here, against their documented output; and a cluster's settings."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cli, cli_json, long, need, own_network, rig, shared
+from training import log_of, losses, run, settings, states
+from trainwright.checks.jobs import judge_job
+from trainwright.core.errors import UserError
+from trainwright.core.queues import JobState
+from trainwright.core.schedulers import SCHEDULERS
+from trainwright.core.schedulers.base import NoAnswer
+from trainwright.core.shell import one_line_word
+from trainwright.recipes.cluster.settings import read_hostfile
+from trainwright.recipes.config_file import parse_config
+from trainwright.recipes.in_job.compare import at_fault, differences, pairings
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Puts a shell script first on PATH."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+
+    def write(name, script):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    return write
+
+
+@pytest.fixture
+def hosts(program, tmp_path):
+    """Two hosts, whose ssh gives a fresh login on this machine."""
+    need(shutil.which("mpirun"), "mpirun")
+    login = f'mkdir -p {tmp_path}/$host; cd /; exec env -i PATH="$PATH" HOME="$HOME" TMPDIR={tmp_path}/$host sh -c "$*"'
+    program(
+        "ssh", f"while :; do case $1 in -[ol]) shift 2;; -*) shift;; *) break;; esac; done; host=$1; shift\n{login}"
+    )
+    (tmp_path / "hosts").write_text("127.0.0.2 slots=1\n127.0.0.3 slots=1\n")
+    return tmp_path / "hosts"
+
+
+def pjstat(program, live="", history=""):
+    header = "H,JOB_ID,JOB_NAME,ST,EC,PC,STDOUT,ERRMSG"
+    program("pjstat", f'echo {header}; case "$*" in *-H*) echo "{history}";; *) echo "{live}";; esac')
+
+
+@pytest.mark.parametrize(
+    ("live", "history", "expected"),
+    [
+        (",238,job.sh,QUE,-,-,/vol/out,-", "", ("queued", None)),
+        (",238,job.sh,RUN,-,-,/vol/out,-", "", ("running", None)),
+        ("", ",238,job.sh,EXT,0,0,/vol/out,-", ("ended", "completed")),
+        ("", ",238,job.sh,EXT,1,0,/vol/out,-", ("ended", "failed")),
+        ("", ",238,job.sh,EXT,0,11,/vol/out,-", ("ended", "time-limit")),
+        ("", ",238,job.sh,EXT,0,12,/vol/out,-", ("ended", "memory")),
+        ("", ",238,job.sh,CCL,-,-,-,-", ("ended", "cancelled")),
+        ("", "", ("gone", None)),
+    ],
+)
+def test_pjms_states(program, live, history, expected):
+    pjstat(program, live, history)
+    job = SCHEDULERS["pjm"].state("238")
+    assert (job.state, job.ending) == expected
+
+
+QSTAT = """Job Id: 12345.pbs1
+    Job_Name = tw-job-0
+    {}
+    Output_Path = login1:/home/user/a-path-that-is-long-enough-to-be-fol
+\tded/job-1.log
+"""
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("job_state = Q\n    comment = Not Running: Insufficient amount of resource: ngpus", ("queued", None)),
+        ("job_state = R\n    exec_host = hnode001/0*192+hnode002/0*192", ("running", None)),
+        ("job_state = F\n    Exit_status = 0", ("ended", "completed")),
+        ("job_state = F\n    Exit_status = 1", ("ended", "failed")),
+        ("job_state = F\n    Exit_status = -29", ("ended", "time-limit")),
+        (
+            "job_state = F\n    Exit_status = 271\n    comment = Job run at Fri on (n1) and terminated",
+            ("ended", "cancelled"),
+        ),
+    ],
+)
+def test_pbss_states(program, tmp_path, fields, expected):
+    (tmp_path / "shown").write_text(QSTAT.format(fields))
+    finished = "qstat: 12345.pbs1 Job has finished, use -x or -H to obtain historical job information"
+    program("qstat", f'if [ "$1" != -x ] && grep -q "= F" shown; then echo "{finished}"; exit 35; fi; cat shown')
+    job = SCHEDULERS["pbs"].state("12345.pbs1")
+    assert (job.state, job.ending, job.output[-19:]) == (*expected, "be-folded/job-1.log")
+
+
+def test_a_pbs_server_that_is_down_is_no_answer(program):
+    program("qstat", "echo 'Connection refused'; echo 'qstat: cannot connect to server pbs1 (errno=15010)'; exit 255")
+    with pytest.raises(NoAnswer):
+        SCHEDULERS["pbs"].state("1.pbs1")
+    program("qstat", "echo 'qstat: Unknown Job Id 1.pbs1'; exit 153")
+    assert SCHEDULERS["pbs"].state("1.pbs1").state == "gone"
+
+
+@pytest.mark.parametrize("ending", ["memory", "preempted", "node-failure", "time-limit"])
+def test_the_schedulers_word_explains_an_end(ending):
+    job = JobState(id="7", state="ended", ending=ending)
+    assert [one.id for one in judge_job("run", "failed", job, "slurm", is_out_of_time=False)] == [f"job.{ending}"]
+
+
+def test_pjms_rejection_is_shown(program):
+    program("pjsub", "echo '[ERR.] PJM 0057 pjsub node=400 is greater than the upper limit (384).'; exit 1")
+    answer = cli_json("run", "--scheduler", "pjm", "--nodes", "400", "--partition", "small", "--", "true", code=1)
+    assert answer["state"] == "failed"
+    assert "greater than the upper limit" in answer["findings"][0]["title"]
+
+
+FUGAKU = """
+[cluster]
+scheduler = "pjm"
+partition = "small"
+python = "/home/apps/oss/PyTorch-1.7.0/bin/python3.8"
+library_path = ["/home/apps/oss/PyTorch-1.7.0/lib64"]
+user_base = "/vol0001/group/jglue"
+preload = "libtcmalloc.so"
+"""
+
+
+def test_the_fugaku_job_comes_from_a_preset_and_the_sites_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    (tmp_path / "settings/trainwright").mkdir(parents=True)
+    (tmp_path / "settings/trainwright/cluster.toml").write_text(FUGAKU)
+    changes = settings("launch.launcher=horovod", "evaluate.batch_size=960")
+    cli_json("init", "qa", "--preset", "jcommonsenseqa", "--data", shared("data/jglue"), *changes, code=0)
+    script = cli("run", "qa", "--nodes", "60", "--dry-run").stdout
+    directives = [line for line in script.splitlines() if line.startswith("#PJM")]
+    assert directives == [
+        f"#PJM {one}" for one in ("-L rscgrp=small", "-L elapse=1:00:00", "-L node=5x12:torus", "-j", "-S")
+    ]
+    for words in (
+        "PYTHONUSERBASE=/vol0001/group/jglue",
+        "LD_PRELOAD=libtcmalloc.so",
+        'mpirun -np 60 "$python"',
+        '"micro_batch_size": 16',
+    ):
+        assert words in script
+    assert "Take 48 or 60" in cli("run", "--nodes", "50", "--dry-run", "--", "true").stderr
+    assert "#PJM" not in cli("run", "--scheduler", "none", "--dry-run", "--", "true").stdout
+
+
+@pytest.mark.slow
+def test_pjms_script_trains_with_horovod_under_bash(program, same_losses, tmp_path):
+    need(shutil.which("mpirun"), "mpirun")
+    # As Fujitsu's does, this mpirun keeps the processes' output to itself.
+    start = f'{rig("horovod")}/bin/horovodrun -np "$count" "$@"'
+    program("mpirun", f"count=$2; shift 2; exec {start} >/dev/null 2>&1")
+    program("pjsub", 'PJM_JOBID=238 bash "$5" >"$4" 2>&1; echo "[INFO] PJM 0000 pjsub Job 238 submitted."')
+    pjstat(program, history=",238,job.sh,EXT,0,0,-,-")
+    changes = ("cluster.scheduler=pjm", "cluster.nodes=2", "launch.launcher=horovod")
+    answer = run(rig("horovod") / "bin/python", *changes, options=(), code=0)
+    assert "works, by horovod" in log_of(answer, "nodes")
+    assert "world size 2, Horovod" in log_of(answer)
+    assert losses(answer) == same_losses
+
+
+SHOW = "import os; print('rank', *(os.environ[name] for name in ('RANK', 'WORLD_SIZE', 'MINE')))"
+
+
+@pytest.mark.slow
+def test_pbss_script_reaches_each_node_under_bash(program, hosts, tmp_path):
+    (tmp_path / "nodefile").write_text("127.0.0.2\n127.0.0.3\n")
+    request = ("--scheduler", "pbs", "--nodes", "2", *settings("cluster.variables=MINE=a b", "cluster.account=12345"))
+    script = cli("run", *request, "--dry-run", "--", sys.executable, "-c", SHOW).stdout
+    assert "#PBS -l select=2:ngpus=1:mpiprocs=1\n" in script
+    assert "#PBS -P 12345\n" in script
+    variables = {**os.environ, "PBS_NODEFILE": str(tmp_path / "nodefile")}
+    done = subprocess.run([*own_network(), "bash", "-c", script], capture_output=True, text=True, env=variables)
+    assert sorted(done.stdout.splitlines()) == ["rank 0 2 a b", "rank 1 2 a b"], done.stderr
+
+
+def test_pbs_gets_the_data_job_first_and_the_other_waits_for_it(program, venv, tmp_path):
+    program("qsub", f'echo "$@" >>{tmp_path}/submitted; echo $(wc -l <{tmp_path}/submitted).pbs1')
+    program("qstat", "echo 'Job Id: 1.pbs1'; echo '    job_state = Q'")
+    cli_json("init", ".", *settings("cluster.data_partition=rt_HC", "cluster.partition=rt_HF"))
+    answer = run(venv.python, "cluster.scheduler=pbs", options=("--force", "--detach"), code=0)
+    assert (answer["state"], answer["job"]["id"]) == ("queued", "1.pbs1")
+    assert "-W depend=afterok:1.pbs1 job.sh" in (tmp_path / "submitted").read_text().splitlines()[1]
+    with open(f"{answer['folder']}/data.sh") as file:
+        assert "select=1:mpiprocs=1\n#PBS -l walltime=1:00:00\n#PBS -q rt_HC" in file.read()
+
+
+@pytest.mark.slow
+def test_plain_hosts_are_examined_and_run_a_command(hosts, venv):
+    changes = settings("cluster.variables=MINE=x", "cluster.check_nodes=always")
+    command = ("--python", venv.python, "--", "python", "-c", SHOW)
+    answer = cli_json("run", "--hostfile", hosts, *changes, *command, prefix=own_network(), code=0)
+    assert "The 2 nodes are alike" in log_of(answer, "nodes")
+    assert sorted(log_of(answer, "command").splitlines()) == ["rank 0 2 x", "rank 1 2 x"]
+
+
+@pytest.mark.slow
+@long
+@pytest.mark.parametrize("launcher", ["mpirun", "deepspeed"])
+def test_plain_hosts_train(hosts, train_python, same_losses, launcher):
+    need(shutil.which("pdsh"), "pdsh")
+    answer = run(train_python, f"cluster.hostfile={hosts}", f"launch.launcher={launcher}", options=(), code=0)
+    assert states(answer)["nodes"] == "succeeded"
+    assert losses(answer) == same_losses
+
+
+def test_hostfiles_as_people_write_them(tmp_path):
+    (tmp_path / "hosts").write_bytes(
+        "# GPU 機\r\na slots=8\r\n\r\nb  slots = 4 # old\r\nc\r\nc\r\n".encode("utf-8-sig")
+    )
+    assert read_hostfile("hosts") == {"a": 8, "b": 4, "c": 2}
+    (tmp_path / "hosts").write_text("a\n-oProxyCommand=x\n")
+    with pytest.raises(UserError, match="line 2"):
+        read_hostfile("hosts")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('directives = ["--comment=a\\nrm x"]', "one line each"),
+        ('account = "a --nodes=9"', "one plain word"),
+        ('variables = ["A;B=1"]', "NAME=value"),
+        ('time = "1:30"', "H:MM:SS"),
+    ],
+)
+def test_what_would_not_stay_text_is_refused(line, words):
+    with pytest.raises(UserError, match=f"line 2: .*{words}"):
+        parse_config(f"[cluster]\n{line}", "config")
+
+
+@given(st.lists(st.text("a '\"\\$`\n\r\t!あ#"), max_size=6))
+def test_any_word_survives_a_job_script_on_one_line(words):
+    line = " ".join(map(one_line_word, ["start", *words]))
+    printed = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True).stdout
+    assert (printed.decode().split("\0")[1:-1], len(line.splitlines())) == (words, 1)
+
+
+@given(st.integers(4, 61), st.data())
+def test_pairs_of_nodes_find_the_one_at_fault(count, data):
+    bad, rounds = data.draw(st.integers(0, count - 1)), pairings(list(range(count)))
+    assert all(len({node for pair in pairs for node in pair}) == 2 * len(pairs) for pairs in rounds)
+    assert at_fault([(pair, bad not in pair) for pairs in rounds for pair in pairs]) == [bad]
+
+
+def test_the_odd_node_out_of_many_is_named():
+    usual = {"python": "3.11.7", "architecture": "x86_64", "driver": "580", "cuda": "13.0", "gpus": [], "clock": 0.2}
+    usual |= {"packages": {}, "settings": {}, "missing": [], "interfaces": ["eth0", "ib0"]}
+    reports = [{**usual, "name": f"n{number}"} for number in range(60)]
+    reports[0]["interfaces"], reports[17]["clock"] = ["eth0"], 95
+    titles = [one["title"] for one in differences(reports, 0)]
+    assert titles[0].startswith("On n0, the set of network interfaces is eth0; on n1, n2, n3, n4, n5, n6 and 53 more")
+    assert titles[1:] == ["The clock of n17 differs from the others'"]
