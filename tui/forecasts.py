@@ -60,7 +60,7 @@ def forecast_table(figures: Figures, *, label_width: int = 12, speed_hint: str =
 
 def _parameters(figures: Figures) -> tuple[str, str]:
     if not figures.shape:
-        return "unknown", "until the model is on this machine"
+        return "unknown", "until the model's safetensors files are on this machine"
     return f"{figures.parameters:,}", "" if figures.shape.is_exact else "estimate"
 
 

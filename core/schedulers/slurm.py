@@ -28,7 +28,10 @@ class Slurm(Scheduler):
 
     def submit(self, script: Path, name: str, output: str, after: str | None) -> str:
         waiting = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-        argv = ["sbatch", "--parsable", f"--job-name={name}", f"--output={output}", "--open-mode=append", *waiting]
+        # Slurm would expand a % in the folder's name too. After a backslash it expands nothing.
+        path = str(script.parent / output)
+        path = path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+        argv = ["sbatch", "--parsable", f"--job-name={name}", f"--output={path}", "--open-mode=append", *waiting]
         printed = self._submitted(argv, script)
         if job := re.search(
             r"^(?:Submitted batch job )?(\d+)(;\S+)?$", printed, re.MULTILINE

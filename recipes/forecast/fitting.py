@@ -17,7 +17,7 @@ COMFORTABLE = 0.9  # of the capacity
 _CHOICES = 5
 # A larger micro-batch gains next to nothing.
 _MOST_TOKENS_AT_ONCE = {True: 32768, False: 2048}  # by whether it is on a GPU
-_TOKENS_FOR_AN_UNKNOWN_MODEL = 5120
+_TOKENS_WHEN_UNSURE = 5120  # of the model or the memory
 _MOST_GPUS = 4096
 
 
@@ -73,7 +73,7 @@ def setup_for(stage: str, config: Config, machine: Machine, shape: Shape | None)
 def _with_largest_micro_batch(setup: Setup, shape: Shape | None, machine: Machine) -> Setup:
     tokens = _MOST_TOKENS_AT_ONCE[bool(machine.gpus)]
     if not (shape and machine.capacity):
-        tokens = min(tokens, _TOKENS_FOR_AN_UNKNOWN_MODEL)
+        tokens = _TOKENS_WHEN_UNSURE
     # A pipeline is only kept busy by several micro-batches for each of its stages.
     share = max(1, setup.batch // setup.replicas)
     most = min(tokens // (setup.context * setup.rows), share // (4 * setup.pipeline_parallel - 3))

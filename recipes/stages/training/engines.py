@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from pathlib import Path
 from typing import Any, Callable, ContextManager
 
@@ -205,4 +206,5 @@ def _scaler(world: World) -> Any:
 
 
 def _load(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
+    is_offered = "weights_only" in inspect.signature(torch.load).parameters  # not by Fugaku's torch 1.7
+    return torch.load(path, map_location="cpu", **({"weights_only": True} if is_offered else {}))
