@@ -53,8 +53,10 @@ def _resume(run: Run, plan: Plan) -> None:
         run.stop_request.unlink(missing_ok=True)
         run.seen_mark.unlink(missing_ok=True)
         # A step with a test for "already done" is asked again: its inputs may have been mended since.
+        # A job asks by itself, and what is done needs no data job of its own.
+        done = ("succeeded", "skipped") if plan.scheduler else ("succeeded",)
         stages = [
-            stage if stage.state == "succeeded" and not step.done_if else Stage(name=stage.name)
+            stage if stage.state in done and (plan.scheduler or not step.done_if) else Stage(name=stage.name)
             for stage, step in zip(status.stages, plan.steps, strict=True)
         ]
         _start(run, plan, stages)

@@ -20,7 +20,7 @@ _HURRIED_POLL_SECONDS = 2.0
 
 def submit(run: Run, plan: Plan, stages: list[Stage]) -> None:
     """A rejection, or silence, is recorded for `status` to tell."""
-    scheduler, done = SCHEDULERS[plan.scheduler], {stage.name for stage in stages if stage.state == "succeeded"}
+    scheduler, done = SCHEDULERS[plan.scheduler], {stage.name for stage in stages if stage.state != "queued"}
     jobs = Jobs(scheduler=plan.scheduler, count=read_jobs(run.folder).count if run.is_scheduled else 0)
     write_jobs(run.folder, jobs)
     run.write_status(Status(host="", started=time.time(), stages=stages))

@@ -7,7 +7,8 @@ from .job_records import answers_for, read_jobs
 from .queues import JobState
 from .runs import Run, RunState, Status
 
-_SECONDS_TO_LEARN_WHY = 600.0  # a stage may record its failure before the scheduler has named the cause
+_SECONDS_TO_LEARN_WHY = 600.0
+_LEAST_AGE_SECONDS = 0.5
 _SECONDS_TO_NOTICE_A_START = 5.0
 _SECONDS_TO_HAND_OVER = 120.0
 _NEVER_SUBMITTED = JobState(id=None, state="ended", ending="rejected", reason="its submission was cut short")
@@ -15,8 +16,10 @@ _NEVER_SUBMITTED = JobState(id=None, state="ended", ending="rejected", reason="i
 
 def status_under_scheduler(run: Run, max_age: float) -> Status:
     status, jobs = run.stored_status(), read_jobs(run.folder)
-    has_just_failed = status.state == "failed" and time.time() - (status.ended or 0) < _SECONDS_TO_LEARN_WHY
-    answers = answers_for(run.folder, jobs, max_age if status.is_live or has_just_failed else math.inf)
+    answers = answers_for(run.folder, jobs, math.inf)
+    # A job records its end before the scheduler has one, or has named the cause.
+    if status.is_live or answers.time < (status.ended or 0) + _SECONDS_TO_LEARN_WHY:
+        answers = answers_for(run.folder, jobs, max(max_age, _LEAST_AGE_SECONDS))
     status = run.stored_status()  # the job may have ended while the scheduler was asked
     states = list(answers.states.values())
     # A rejection comes first: the jobs before it were cancelled for it.

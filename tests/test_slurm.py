@@ -75,6 +75,7 @@ def test_two_nodes_train_stop_before_the_time_limit_and_resume_to_the_same_loss(
 
     resumed = cli_json("resume", answer["run"], code=0)
 
+    assert int(resumed["job"]["id"]) == int(answer["job"]["id"]) + 2  # with no second job for the data
     assert list(states(resumed)) == ["prepare", "tokenizer", "tokenize", "nodes", "pretrain"]
     assert "An all-reduce across 2 nodes works" in log_of(answer, "nodes")
     assert "world size 2, torch DDP" in log_of(answer)

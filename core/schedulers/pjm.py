@@ -9,7 +9,13 @@ from .base import NoAnswer, Scheduler
 
 _WAITING = ("ACC", "QUE", "RNA", "HLD", "SPP", "SPD", "RSM")
 _ENDINGS: dict[str, Ending] = {"EXT": "completed", "CCL": "cancelled", "RJT": "rejected", "ERR": "failed"}
-_PJM_CODES: dict[str, Ending] = {"11": "time-limit", "12": "memory", "20": "node-failure"}
+_PJM_CODES: dict[str, Ending] = {
+    "11": "time-limit",
+    "12": "memory",
+    "18": "preempted",
+    "20": "node-failure",
+    "23": "memory",
+}
 _ITEMS = ("jid", "jnam", "st", "ec", "pc", "std", "ermsg")
 _HISTORY = ("-H", "day=30")
 

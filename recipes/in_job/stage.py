@@ -7,6 +7,7 @@ Without TRAINWRIGHT_RUN, as in a script that was submitted by hand, it records n
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -27,6 +28,7 @@ _POLL_SECONDS = 1.0
 _GRACE_SECONDS = {False: 30.0, True: 600.0}  # by whether the stage saves
 _SCHEDULERS_OWN_SIGNAL_SECONDS = 5.0  # it signals the stage itself, and a second signal may cut a save short
 _CANNOT_START = 127
+_UNBUFFERED_UTF8 = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 
 
 class _Record:
@@ -92,47 +94,49 @@ def main(arguments: list[str]) -> int:
 
 def _supervise(argv: list[str], run: Path | None, log: Path | None, *, saves: bool, is_ours: bool) -> tuple[int, str]:
     """The exit code, and why the stage was stopped: asked, time, signal, or not at all."""
-    environment = {"MASTER_PORT": str(free_port()), **OPEN_MPI, **os.environ, "PYTHONUNBUFFERED": "1"}
-    environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+    environment = {"MASTER_PORT": str(free_port()), **OPEN_MPI, **os.environ, **_UNBUFFERED_UTF8}
     if run and log:
         environment.update(TRAINWRIGHT_METRICS=str(log.with_suffix(".metrics.jsonl")), TRAINWRIGHT_LOG=str(log))
         (run / STOPPING).unlink(missing_ok=True)
     is_spread = not is_ours and (LAUNCH, "--job", "node") in zip(argv, argv[1:], argv[2:])
     command = filled(argv, environment) if is_spread else argv
-    signals: list[float] = []
-    with open(log or sys.stdout.fileno(), "ab", closefd=bool(log)) as output, on_stop(
-        lambda: signals.append(time.time())
-    ):
+    with open(log or sys.stdout.fileno(), "ab", closefd=bool(log)) as output:
         try:
-            child = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            child = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
         except OSError as error:
-            output.write(f"trainwright: error: cannot start {argv[0]}: {error.strerror}\n".encode(errors="replace"))
+            output.write(os.fsencode(f"trainwright: error: cannot start {argv[0]}: {error.strerror}\n"))
             return _CANNOT_START, ""
-        why, kill_at = "", float("inf")
+        # Its nodes see the flag, and a signal would make srun kill them.
+        why = _wait(child, run, saves=saves, may_signal=not (run and is_spread))
+        if child.returncode < 0 and not why:
+            name = signal.Signals(-child.returncode).name
+            output.write(os.fsencode(f"\ntrainwright: {argv[0]} was killed by {name}\n"))
+    return child.returncode, why
+
+
+def _wait(child: subprocess.Popen[bytes], run: Path | None, *, saves: bool, may_signal: bool) -> str:
+    signals: list[float] = []
+    why, kill_at = "", math.inf
+    save_at = float(os.environ.get("TRAINWRIGHT_SAVE_AT", "inf")) if saves else math.inf
+    with on_stop(lambda: signals.append(time.time())):
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                exit_code = child.wait(_POLL_SECONDS)
-                break
-            request = _stop_request(run)
-            is_signalled = bool(signals) and time.time() > signals[0] + _SCHEDULERS_OWN_SIGNAL_SECONDS
-            is_late = saves and time.time() > float(os.environ.get("TRAINWRIGHT_SAVE_AT", "inf"))
-            if not why and (why := "asked" if request is not None else "signal" if is_signalled else "time" * is_late):
-                kill_at = time.time() + _GRACE_SECONDS[saves]
+                child.wait(_POLL_SECONDS)
+                return "signal" if signals and why != "asked" else why
+            request, now = _stop_request(run), time.time()
+            is_signalled = bool(signals) and now > signals[0] + _SCHEDULERS_OWN_SIGNAL_SECONDS
+            reasons = {"asked": request is not None, "signal": is_signalled, "time": now > save_at}
+            if not why and (why := next((name for name, holds in reasons.items() if holds), "")):
+                kill_at = now + _GRACE_SECONDS[saves]
                 with contextlib.suppress(OSError):
+                    if may_signal:
+                        os.killpg(child.pid, signal.SIGTERM)
                     if run:
                         (run / STOPPING).touch()
-                    if not (run and is_spread):  # its nodes see the flag, and a signal would make srun kill them
-                        os.killpg(child.pid, signal.SIGTERM)
-            if request == "now" or time.time() > kill_at:
+            if request == "now" or now > kill_at:
                 with contextlib.suppress(OSError):
                     os.killpg(child.pid, signal.SIGKILL)
-        if exit_code < 0 and not (why or signals):
-            output.write(
-                f"\ntrainwright: {argv[0]} was killed by {signal.Signals(-exit_code).name}\n".encode(errors="replace")
-            )
-    return exit_code, "signal" if signals and why != "asked" else why
 
 
 def _stop_request(run: Path | None) -> str | None:
