@@ -137,8 +137,12 @@ class Generate(Struct, kw_only=True, frozen=True):
 
 
 class Report(Struct, kw_only=True, frozen=True):
-    wandb: Annotated[str, _about("The project to report to. None: no wandb.")] = ""
+    wandb: Annotated[str | bool, _about("The project to report to, or true. None: no wandb.")] = ""
     tensorboard: bool = False
+
+    @property
+    def wandb_project(self) -> str:
+        return "trainwright" if self.wandb is True else self.wandb or ""
 
 
 class Cluster(Struct, kw_only=True, frozen=True):

@@ -95,7 +95,7 @@ def running_arguments(project: Project, setup: Setup, uses_deepspeed: bool) -> l
     }
     if config.report.wandb:
         name = project.config_path.parent.name
-        flags |= {"wandb-project": config.report.wandb, "wandb-exp-name": name, "wandb-save-dir": folder}
+        flags |= {"wandb-project": config.report.wandb_project, "wandb-exp-name": name, "wandb-save-dir": folder}
     if uses_deepspeed:
         flags |= {
             "deepspeed": True,

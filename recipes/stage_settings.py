@@ -180,7 +180,8 @@ class _Builder:
 
     def _training(self, stage: str) -> dict[str, Any]:
         micro_batch = setup_for(stage, self._config, self._machine, self._shape).micro_batch
-        return {"launch": self._launch, "report": asdict(self._config.report), "micro_batch_size": micro_batch}
+        report = {"wandb": self._config.report.wandb_project, "tensorboard": self._config.report.tensorboard}
+        return {"launch": self._launch, "report": report, "micro_batch_size": micro_batch}
 
 
 def _watching(source: str) -> dict[str, list[str]]:

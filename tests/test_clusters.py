@@ -136,7 +136,7 @@ def test_the_fugaku_job_comes_from_a_preset_and_the_sites_file(tmp_path, monkeyp
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
     (tmp_path / "settings/trainwright").mkdir(parents=True)
     (tmp_path / "settings/trainwright/cluster.toml").write_text(FUGAKU)
-    changes = settings("launch.launcher=horovod", "evaluate.batch_size=960")
+    changes = settings("evaluate.batch_size=960")
     cli_json("init", "qa", "--preset", "jcommonsenseqa", "--data", shared("data/jglue"), *changes, code=0)
     script = cli("run", "qa", "--nodes", "60", "--dry-run").stdout
     directives = [line for line in script.splitlines() if line.startswith("#PJM")]
@@ -146,6 +146,7 @@ def test_the_fugaku_job_comes_from_a_preset_and_the_sites_file(tmp_path, monkeyp
     for words in (
         "PYTHONUSERBASE=/vol0001/group/jglue",
         "LD_PRELOAD=libtcmalloc.so",
+        '"launcher": "horovod"',
         'mpirun -np 60 "$python"',
         '"micro_batch_size": 16',
     ):
@@ -212,6 +213,13 @@ def test_plain_hosts_train(hosts, train_python, same_losses, launcher):
     answer = run(train_python, f"cluster.hostfile={hosts}", f"launch.launcher={launcher}", options=(), code=0)
     assert states(answer)["nodes"] == "succeeded"
     assert losses(answer) == same_losses
+
+
+def test_only_a_presets_own_batch_is_rounded_up_for_the_nodes():
+    cli_json("init", ".")
+    request = ("run", "--scheduler", "pbs", "--nodes", "3", "--dry-run")
+    assert "pretrain takes batches of 9" in cli(*request).stderr
+    assert "must be a multiple of the 3 processes" in cli(*request, *settings("pretrain.batch_size=4")).stderr
 
 
 def test_hostfiles_as_people_write_them(tmp_path):

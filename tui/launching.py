@@ -18,7 +18,7 @@ from ..core.pythons import find_python, working_python
 from ..core.schedulers import SCHEDULERS, Slurm
 from ..core.schedulers.base import NoAnswer
 from ..recipes.cluster.jobs import node_check, on_cluster
-from ..recipes.cluster.limits import chosen_partition, judge_pjm, judge_slurm
+from ..recipes.cluster.limits import chosen_partition, judge_batches, judge_pjm, judge_slurm
 from ..recipes.cluster.settings import requested, settled, spread_config
 from ..recipes.config import Cluster, Config
 from ..recipes.forecast.machine import Machine, cluster_machine, machine_from
@@ -79,7 +79,7 @@ def _cluster_of(project: Project) -> Cluster:
 
 
 def _spread(project: Project, cluster: Cluster) -> Project:
-    return replace(project, config=spread_config(project.config, cluster))
+    return replace(project, config=spread_config(project.config, cluster, project.output))
 
 
 def _cluster_plan(
@@ -87,7 +87,8 @@ def _cluster_plan(
 ) -> CheckedPlan:
     executable = _nodes_python(cluster, python)
     cluster, findings = _settle(cluster, project.config, is_checked)
-    project, machine = _spread(project, cluster), cluster_machine(cluster)
+    written, project, machine = project.config, _spread(project, cluster), cluster_machine(cluster)
+    findings += judge_batches(written, project.config)
     plan = plan_pipeline(project, executable, machine, only, afresh)
     pending = _pending(project, executable, machine, only, afresh)
     if cluster.scheduler == "pjm":

@@ -1,4 +1,4 @@
-"""PBS Professional and OpenPBS, from OpenPBS's manual page for qstat and its exit codes. It has never met the real one."""
+"""PBS Professional, from OpenPBS's manual page for qstat and its exit codes. It has never met the real one."""
 
 import getpass
 import re

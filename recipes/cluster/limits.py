@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from ...checks.findings import Finding, Fix, Severity, seen
 from ...core.queues import Node, Partition
 from ...core.text import suggest
-from ..config import Cluster, format_time, parse_time
+from ..config import Cluster, Config, format_time, parse_time
+from ..config_rules import training_stages
 from .directives import UNIT, pjm_shape
 
 # Fugaku's resource groups: the least and most nodes, and the most hours. Read on 2026-12-25; other sites differ.
@@ -96,3 +97,11 @@ def judge_pjm(cluster: Cluster, has_data_stages: bool) -> Iterator[Finding]:
         yield _finding(
             "idle", "info", title, "pipeline", "one job", "First run --stage tokenize, which takes one node."
         )
+
+
+def judge_batches(written: Config, spread: Config) -> Iterator[Finding]:
+    for stage in training_stages(spread):
+        before, after = (getattr(config, stage).batch_size for config in (written, spread))
+        if before != after:
+            title = f"{stage} takes batches of {after}, so that {spread.launch.processes} processes can share them"
+            yield _finding("batch", "warning", title, "preset", f"batch_size = {before}", f"Set {stage}.batch_size.")

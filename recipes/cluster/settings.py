@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
@@ -12,7 +13,9 @@ from ...core.site import read_site_files, settings_folders
 from ...core.storage import absolute
 from ..config import Cluster, Config, format_time, parse_time
 from ..config_file import change_config, with_cluster
+from ..config_rules import ranks_in_a_replica, training_stages
 from ..presets import DEFAULT_PRESET, PRESETS
+from ..stages.checkpoints import whole_checkpoints
 
 SITE_FILE = "cluster.toml"
 _CPUS_A_PROCESS = 4
@@ -92,9 +95,20 @@ def settled(cluster: Cluster, config: Config | None, partition: Partition | None
     )
 
 
-def spread_config(config: Config, cluster: Cluster) -> Config:
-    """The config, with as many processes as the request has. Its batches are checked against that."""
-    changes = [f"launch.processes={cluster.nodes * cluster.processes_per_node}"]
+def spread_config(config: Config, cluster: Cluster, output: Path) -> Config:
+    """The config, with as many processes as the request has.
+
+    A preset's own batch that they cannot share is rounded up, unless training has begun with it.
+    """
+    processes, preset = cluster.nodes * cluster.processes_per_node, PRESETS[config.preset]
+    changes = [f"launch.processes={processes}"]
+    for stage in training_stages(config):
+        batch, replicas = getattr(config, stage).batch_size, max(1, processes // ranks_in_a_replica(config))
+        if batch == getattr(preset, stage).batch_size and not whole_checkpoints(output / stage):
+            changes.append(f"{stage}.batch_size={batch + -batch % replicas}")
+    is_like_fugaku = cluster.scheduler == "pjm" and processes > 1 and not cluster.gpus_per_node
+    if is_like_fugaku and config.launch.launcher == "auto" and not (config.launch.zero or config.uses_megatron):
+        changes.append("launch.launcher=horovod")  # which its site PyTorch comes with
     if config.launch.launcher in ("auto", "single") and cluster.hostfile:
         changes.append("launch.launcher=mpirun")
     if cluster.hostfile and config.launch.launcher == "torchrun":
