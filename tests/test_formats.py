@@ -194,6 +194,16 @@ LOGS = {
         ],
         {"step": 1200, "total": 5000, "loss": 0.4321, "learning_rate": 1e-4, "tokens_per_second": 9000},
     ),
+    "copied from a web page": ([megatron(2).replace(" ", "\xa0")], {"step": 2, "loss": 2.5}),
+    "torchtitan's first pipeline stage has no loss": (
+        [TITAN.format(rank=7, step=11), TITAN.format(rank=0, step=11).replace(" 3.11", "-1.00")],
+        {"step": 11, "loss": 3.11},
+    ),
+    "Trainer that never prints a loss": (
+        [bar(100), "{'train_runtime': 9.5, 'train_loss': 5.7}", bar(7, 7), "{'eval_loss': 3.0}"],
+        {"step": 100, "total": 100, "eval_loss": 3},
+    ),
+    "a bar with a loss, whatever its name": ([bar(5, 9, "Sampled dataset: ", ", loss=2")], {"step": 5, "loss": 2}),
     "in Japanese": (["エポック 1 ステップ 30/90 損失: 2.5 学習率: 0.001"], {"step": 30, "total": 90, "loss": 2.5}),
     "an evaluation's own steps": (["step 9/50 loss 2", "eval step 3/10 loss 7"], {"step": 9, "total": 50, "loss": 2}),
     "settings are no progress": (

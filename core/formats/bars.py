@@ -16,9 +16,9 @@ _LAUNCHERS_PREFIX = re.compile(
     r"^(?:\s*(?:\[[^\]]*\](?:<std\w+>)?:?|[\w.-]*\d[\w.-]*:(?= |$)|\d{4}-\d\d-\d\dT\S+|\(\w* ?pid=[^)]*\)))+"
 )
 _TRAINING = re.compile(r"(?i)train|epoch|\bsteps?\b|\biter|fine.?tun|学習|訓練|エポック")
-_SOMETHING_ELSE = re.compile(
-    r"(?i)eval|\bval(?:id\w*)?\b|\btest|predict|sanity|sav(?:e|ing)|load|writ|generat|tokeniz|\bmap\b|filter|split|"
-    r"dataset|pack|fetch|preprocess|extract|sampl|skip|評価|検証|保存"
+_EVALUATION = re.compile(r"(?i)eval|\bval(?:id\w*)?\b|\btest|predict|sanity|評価|検証")
+_CHORE = re.compile(
+    r"(?i)sav(?:e|ing)|load|writ|generat|tokeniz|\bmap\b|filter|split|dataset|pack|fetch|process|extract|sampl|skip|保存"
 )
 _UNITS = ("it", "step", "steps", "batch", "batches", "iter")
 _MOST_UNPLACED = 5000
@@ -43,11 +43,12 @@ def find_bar(text: str, *, is_nested: bool) -> tuple[Bar | None, str]:
         return None, text
     count, total, endless, clock, left, rate, per_second, per_step, postfix = found.groups()
     rest, label = text[found.end() :], _label(text[: found.start()])
-    if label is None or (per_second or per_step) not in _UNITS:
+    if label is None:
         return None, rest
     figures = read_figures(f"{label}, {postfix or ''}")[0] if label or postfix else {}
     values = {name: value for name, value in figures.items() if name in METRICS}
-    if "loss" not in values and (endless or (label and not _TRAINING.search(label))):
+    is_named_so = not label or (_TRAINING.search(label) and not _CHORE.search(label))
+    if "loss" not in values and not (is_named_so and total and (per_second or per_step) in _UNITS):
         return None, rest
     if rate != "?" and (speed := float(rate)):
         values["steps_per_second"] = speed if per_second else 1 / speed
@@ -59,11 +60,11 @@ def find_bar(text: str, *, is_nested: bool) -> tuple[Bar | None, str]:
 
 @lru_cache(maxsize=64)
 def _label(before: str) -> str | None:
-    """None where it says that the bar is about something else."""
+    """None where it says that the bar is an evaluation's."""
     label = before if re.match(r"(?i)\s*\[?epoch", before) else _LAUNCHERS_PREFIX.sub("", before)
     name = re.split(r"(?i)loss", label)[0]
     is_tagged = re.search(r"(?i)\[(?:eval|val|test)\w*\]", before)
-    return None if is_tagged or _SOMETHING_ELSE.search(name) else label.strip(" :")
+    return None if is_tagged or _EVALUATION.search(name) else label.strip(" :")
 
 
 def _seconds(clock: str) -> int:
@@ -86,6 +87,10 @@ class BarReader:
     def doubt(self) -> None:
         """The training has died or begins anew, so the next bar may be its new one."""
         self._is_proven = False
+
+    def trust(self) -> None:
+        """Trainer has ended, perhaps without ever printing a loss. A later bar is an evaluation's."""
+        self._is_proven = self.bar is not None
 
     def read(self, bar: Bar) -> list[Reading]:
         if not self._is_the_trainings(bar):

@@ -44,7 +44,7 @@ class LineReader:
         ):
             return []
         text = part[:LONGEST_PART]
-        text = text if text.isprintable() else printable(text)
+        text = text if text.isprintable() else printable(text).replace("\xa0", " ").replace("\u3000", " ")
         readings: list[Reading] = []
         if has_bar and " [" in text:
             # tqdm goes back up after drawing a bar beneath another.
@@ -68,6 +68,8 @@ class LineReader:
         self.is_finished = False
         if voice == Voice.MEGATRON and figures.get("nan_steps"):
             figures.setdefault("loss", math.nan)  # it leaves out a loss that is not above 0
+        if figures.get("loss") == -1 and "mfu" in text:
+            del figures["loss"]  # torchtitan's stand-in, on a pipeline stage that has no loss
         is_per_gpu = self._add_rates(figures, step, layout)
         writer = _WRITER.match(text)
         return [
@@ -117,6 +119,7 @@ class LineReader:
         is_dictionary = start >= 0 and layout.has_bare_loss
         if start >= 0 and "train_runtime" in figures and not is_dictionary:
             self.is_finished = True
+            self.bars.trust()
             return []
         if "loss" not in figures or not (is_dictionary or ("epoch" in figures and start < 0)):
             return []
