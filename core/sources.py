@@ -14,7 +14,7 @@ from .series import Points
 from .tail import Tail
 
 _BACKLOG = 2 << 20
-_PREVIEW_CHARACTERS = 1 << 19
+_PREVIEW_CHARACTERS = 1 << 18
 _SAMPLES, _SAMPLE_BYTES = 400, 8 << 10
 
 

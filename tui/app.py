@@ -17,11 +17,7 @@ from ..core.runs import Run, run_to_reopen
 from .background import Job
 from .monitoring import WatchOptions
 from .steps.base import Choices, GoTo, Step
-from .steps.diagnose import DiagnoseStep
-from .steps.explain import ExplainStep
-from .steps.fix import FixStep
 from .steps.monitor import MonitorStep
-from .steps.pipeline import PipelineStep
 from .steps.python import PythonsFound, PythonStep
 from .widgets.dialogs import Help
 
@@ -80,7 +76,7 @@ class Wizard(App[None]):
         self.choices = Choices(python=python, watching=watch, to_explain=explain, log_is_from_here=here)
         self.step = step or STEPS[0]
         self._may_reopen = step is None and python is None
-        self._waiting_for_python = False
+        self._waiting_for_python = self._has_all_steps = False
 
     def compose(self) -> ComposeResult:
         with Horizontal(id="top"):
@@ -88,11 +84,19 @@ class Wizard(App[None]):
             tabs = (Tab(f"{number} {step.capitalize()}", id=f"tab-{step}") for number, step in enumerate(STEPS, 1))
             yield _StepTabs(*tabs, active=f"tab-{self.step}")
         with ContentSwitcher(initial=self.step):
-            for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep):
-                yield kind(self.choices)
+            # `watch` should show its figures at once, and most often needs no other step.
+            yield from self._other_steps() if self.step != "monitor" else ()
             yield MonitorStep(self.choices, self._watch_options)
-            yield ExplainStep(self.choices)
         yield Footer()
+
+    def _other_steps(self) -> list[Step]:
+        from .steps.diagnose import DiagnoseStep
+        from .steps.explain import ExplainStep
+        from .steps.fix import FixStep
+        from .steps.pipeline import PipelineStep
+
+        self._has_all_steps = True
+        return [kind(self.choices) for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep, ExplainStep)]
 
     def on_mount(self) -> None:
         self._enter()
@@ -112,6 +116,8 @@ class Wizard(App[None]):
         await super().on_event(event)
 
     def _reopen(self, found: tuple[Run, bool] | None) -> None:
+        from .steps.fix import FixStep
+
         if found is None or self.step != STEPS[0]:
             return
         run, is_build = found
@@ -119,7 +125,7 @@ class Wizard(App[None]):
             self.query_one(FixStep).attach(run)
         else:
             self.choices.watching = run
-        self.action_go("fix" if is_build else "monitor")
+        self.post_message(GoTo("fix" if is_build else "monitor"))
 
     def _current(self) -> Step:
         return self.query_one(f"#{self.step}", Step)
@@ -137,24 +143,28 @@ class Wizard(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("go", "move", "help") or len(self.screen_stack) == 1
 
-    def action_go(self, step: str) -> None:
+    async def action_go(self, step: str) -> None:
+        if step != self.step and not self._has_all_steps:
+            for other in (others := self._other_steps()):
+                other.display = False
+            await self.query_one(ContentSwitcher).mount_all(others)
         if step != self.step:
             self._current().leave()
             self.step = self.query_one(ContentSwitcher).current = step
             self.query_one(Tabs).active = f"tab-{step}"
             self._enter()
 
-    def action_move(self, by: int) -> None:
-        self.action_go(STEPS[max(0, min(len(STEPS) - 1, STEPS.index(self.step) + by))])
+    async def action_move(self, by: int) -> None:
+        await self.action_go(STEPS[max(0, min(len(STEPS) - 1, STEPS.index(self.step) + by))])
 
     @on(GoTo)
-    def _asked_to_go(self, message: GoTo) -> None:
-        self.action_go(message.step)
+    async def _asked_to_go(self, message: GoTo) -> None:
+        await self.action_go(message.step)
 
     @on(Tabs.TabActivated)
-    def _tab_activated(self, event: Tabs.TabActivated) -> None:
+    async def _tab_activated(self, event: Tabs.TabActivated) -> None:
         # Not the event's own tab, which may be old news by now.
-        self.action_go(event.tabs.active.removeprefix("tab-"))
+        await self.action_go(event.tabs.active.removeprefix("tab-"))
 
     def action_leave_field(self) -> None:
         if isinstance(self.focused, Input):

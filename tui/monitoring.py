@@ -24,6 +24,7 @@ from ..core.watching import Snapshot, Watcher
 from .live_errors import LiveErrors
 
 LOOK_SECONDS, SAMPLE_SECONDS = 1.0, 2.0
+_FIRST_PAINT_SECONDS = 0.2
 _JUDGING_SECONDS = 5.0
 _STANDING_SECONDS = 3.0  # before an error is announced: the next lines may show that it was caught
 _QUIET_AGAIN_SECONDS = 600.0  # an alert that comes and goes is announced once
@@ -79,6 +80,7 @@ class Monitor:
         first = self._snapshot = self._watcher.poll()
         yield Look(snapshot=first, time=time.time())
         self._last_lines.extend(first.new_lines[-5:])
+        time.sleep(_FIRST_PAINT_SECONDS)
         while True:
             yield (look := self.look())
             time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0)

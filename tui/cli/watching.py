@@ -51,7 +51,6 @@ def watch(
     from ...core.formats.stated import compile_pattern
     from ...core.watching import find_target
     from ..monitoring import WatchOptions
-    from .plain_watching import print_look, print_progress
 
     leaves = once or as_json or csv_name is not None
     if leaves and (follow or notify or bell):
@@ -72,6 +71,8 @@ def watch(
         return _export(target, options.pattern, csv_name, as_json)
     if has_screen:
         return _open_monitor(target if name else None, options)
+    from .plain_watching import print_look, print_progress
+
     if leaves or target is None:
         return print_look(target, options, as_json)
     return print_progress(target, options, waits=waits)
