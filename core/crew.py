@@ -118,7 +118,7 @@ class Crew:
                     pid=pid,
                     rank=rank,
                     state="stopped" if is_stopped else "in disk wait" if is_waiting else "alive",
-                    cpu_percent=round(100 * spent / seconds, 1) if pid in self._cpu else None,
+                    cpu_percent=round(100 * spent / max(seconds, 0.1), 1) if pid in self._cpu else None,
                 )
             )
         self.workers = sorted([*workers, *self._gone(workers)], key=lambda worker: worker.rank or 0)

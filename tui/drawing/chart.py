@@ -178,8 +178,10 @@ def _labelled(values: Sequence[float]) -> list[str]:
 def _value_labels(canvas: _Canvas, low: float, high: float, *, is_log: bool) -> dict[int, str]:
     most = max(2, min(8, canvas.lines // 2))
     if is_log and high - low >= 1:
-        places = round_numbers(low, high, min(most, int(high - low)))
-        values = [float(f"{10**place:.2g}") for place in places]
+        factors = (1, 2, 5) if 3 * (high - low) <= most else (1, 3) if 2 * (high - low) <= most else (1,)
+        powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / most))
+        values = [factor * 10.0**power for power in powers for factor in factors]
+        values = [value for value in values if low <= math.log10(value) <= high]
     else:
         values = round_numbers(*((10**low, 10**high) if is_log else (low, high)), most)
     if len(values) < 2:

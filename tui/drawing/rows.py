@@ -153,6 +153,8 @@ def short(value: float, digits: int = 3) -> str:
 
 def steady(value: float, digits: int = 3) -> str:
     """`short` with its last zeros, so that a figure that keeps changing keeps its width."""
+    if 1000 <= value < 10**digits:
+        return f"{value:,.0f}"
     found = re.fullmatch(r"(-?)([\d.]+)(.*)", text := short(value, digits))
     if not found or not value:
         return text
