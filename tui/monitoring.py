@@ -181,7 +181,7 @@ class Monitor:
     def _judge_silence(self, snapshot: Snapshot, seconds: float) -> list[Finding]:
         training, status = snapshot.training, snapshot.status
         limit = self._options.silence_seconds or patience(training, self._longest_pause)
-        if snapshot.last_output is None or seconds < limit or (status and status.state == "queued"):
+        if snapshot.last_output is None or seconds < limit or (status and status.state != "running"):
             return []
         machine = self._jobs_machine(snapshot)
         is_its_stage = not status or any(one.name == snapshot.stage and not one.ended for one in status.stages)
