@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .crew import log_of
+from .node_samples import NodeSamples
 from .recording import parse_samples, samples_file
 from .resources import Sampler
 from .runs import Run, runs_folder
@@ -12,11 +13,13 @@ from .trends import Machine, Trends
 
 
 class MachineWatcher:
-    """One thread calls `poll`; any may read `live` and `recorded`."""
+    """One thread calls `poll`; any may read `live`, `recorded` and `nodes`."""
 
     def __init__(self, target: Run | Path | None, *, with_gpus: bool = True) -> None:
         self.live: Machine | None = None
         self.recorded: Machine | None = None
+        self.nodes: list[Sample] = []  # of a run on a cluster
+        self._nodes = NodeSamples(target.folder) if isinstance(target, Run) else None
         self._sampler = Sampler(target, with_gpus=with_gpus)
         self._record = Tail(samples_file(target), backlog=None) if isinstance(target, Run) else None
         self._live, self._recorded = Trends(), Trends()
@@ -31,6 +34,7 @@ class MachineWatcher:
                 if earlier.host == sample.host:
                     self._live.add(earlier)
         self._live.add(sample)
+        self.nodes = self._nodes.poll() if self._nodes else []
         self.live = self._live.machine(sample)
         return self.live
 

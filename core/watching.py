@@ -1,6 +1,7 @@
 """Look at a run or a log, again and again, reading only what is new."""
 
 import re
+import shutil
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,7 +12,10 @@ from .errors import UserError
 from .logs import open_logs
 from .plans import Plan
 from .progress import Progress, Training
+from .queues import JobState
 from .runs import Run, Status, current_run, find_run, list_runs, run_named
+from .schedulers import SCHEDULERS
+from .schedulers.base import NoAnswer
 from .series import Points
 from .sources import Source
 from .storage import absolute
@@ -155,6 +159,22 @@ def _run_of_project(folder: Path) -> Run | None:
         ):
             return run
     return None
+
+
+def find_job(name: str | None) -> JobState | None:
+    """The scheduler's job that `name` means, if it looks like a job's id and is no file or run."""
+    if not (name and re.fullmatch(r"\d+(_\d+|\.[A-Za-z][\w.-]*)?", name)) or absolute(name).exists() or run_named(name):
+        return None
+    scheduler = next((one for one in SCHEDULERS.values() if shutil.which(one.submitter)), None)
+    if scheduler is None or ("." in name and scheduler is not SCHEDULERS["pbs"]):
+        return None
+    try:
+        job = scheduler.state(name)
+    except NoAnswer as silence:
+        raise UserError(f"{scheduler.title} does not answer: {silence}") from None
+    if not job.output:
+        raise UserError(f"{scheduler.title} has no job {name} whose output it knows. Name its log file instead.")
+    return job
 
 
 def _require_text(path: Path) -> None:

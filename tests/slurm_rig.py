@@ -9,11 +9,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import need, wait_until
+from support import need, rig, wait_until
 
 _CONFIG = """ClusterName=rig
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
+PluginDir={plugins}
 AuthInfo=socket={folder}/munge.sock,cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n
@@ -38,7 +39,7 @@ PartitionName=long Nodes=n1 MaxTime=2-0 State=UP
 _NETWORK = (
     "ip link set lo up; ip link add v0 type veth peer name v1; ip addr add 192.0.2.1/32 dev v0; ip link set v0 up"
 )
-_COMMANDS = ("sbatch", "squeue", "scontrol", "sinfo", "scancel", "sacct", "salloc")
+_COMMANDS = ("sbatch", "squeue", "scontrol", "sinfo", "scancel", "sacct", "salloc", "srun")
 
 
 @dataclass
@@ -68,7 +69,9 @@ class Slurm:
 
 @contextlib.contextmanager
 def running_slurm():
-    need(os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))), "root, and Slurm")
+    need(os.geteuid() == 0 and shutil.which("munged") and shutil.which("ip"), "root, munge and ip")
+    programs = rig("slurm") / "usr"
+    plugins = next(programs.glob("lib/*/slurm-wlm"))
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         for part in ("state", "n1", "n2", "bin", "local", "of-n2"):
@@ -76,12 +79,14 @@ def running_slurm():
         for gpu in ("gpu0", "gpu1"):
             subprocess.run(["mknod", folder / gpu, "c", "1", "3"], check=True)
         (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-1]\n")
-        (folder / "slurm.conf").write_text(_CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+        (folder / "slurm.conf").write_text(
+            _CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder, plugins=plugins)
+        )
         subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
         log = stack.enter_context((folder / "daemons.log").open("w"))
 
         def start(*argv):
-            variables = {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf"}
+            variables = {**os.environ, "SLURM_CONF": f"{folder}/slurm.conf", "LD_LIBRARY_PATH": str(plugins)}
             daemon = stack.enter_context(subprocess.Popen(argv, env=variables, stdout=log, stderr=log, cwd=folder))
             stack.callback(daemon.kill)
             return daemon
@@ -95,11 +100,13 @@ def running_slurm():
         wait_until(lambda: (folder / "up").exists() and (folder / "munge.sock").exists())
         inside = ("nsenter", f"--net=/proc/{holder.pid}/ns/net")
         for command in _COMMANDS:
-            real = f'SLURM_CONF={folder}/slurm.conf exec {" ".join(inside)} {shutil.which(command)} "$@"'
+            variables = f'SLURM_CONF={folder}/slurm.conf LD_LIBRARY_PATH="$LD_LIBRARY_PATH:{plugins}"'
+            real = f'{variables} exec {" ".join(inside)} {programs}/bin/{command} "$@"'
             (folder / "bin" / command).write_text(f"#!/bin/sh\necho {command} >>{folder}/calls\n{real}\n")
             (folder / "bin" / command).chmod(0o755)
-        slurm = Slurm(folder, start(*inside, "slurmctld", "-D"))
-        start(*inside, "slurmd", "-D", "-N", "n1")
-        start(*inside, "unshare", "--mount", "sh", "-ec", "mount --bind of-n2 local; exec slurmd -D -N n2")
+        slurm = Slurm(folder, start(*inside, programs / "sbin/slurmctld", "-D"))
+        node = (programs / "sbin/slurmd", "-D", "-d", programs / "sbin/slurmstepd", "-N")
+        start(*inside, *node, "n1")
+        start(*inside, "unshare", "--mount", "sh", "-ec", 'mount --bind of-n2 local; exec "$@"', "sh", *node, "n2")
         wait_until(lambda: slurm("sinfo", "--noheader", "--partition=gpu", "--format=%D %t").strip() == "2 idle")
         yield slurm

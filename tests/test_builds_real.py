@@ -88,6 +88,7 @@ def test_apex_from_a_failed_clone_to_a_second_run_that_does_nothing(cuda_venv, a
 
 
 @without_gpu
+@long
 def test_an_older_apex_by_the_dry_run_script_and_a_bad_rebuild_leaves_it_working(cuda_venv, apex_source):
     script = cli("build", "apex", "--python", cuda_venv.python, "--source", apex_source, "--arch", "9.0", "--dry-run")
     subprocess.run(["sh"], input=script.stdout, text=True, check=True, capture_output=True)
@@ -118,6 +119,7 @@ def test_megatron_cores_helpers_are_built_for_a_python_that_is_not_on_path(tmp_p
     assert build("megatron-helpers", venv, "--source", source, code=0)["stages"] == []
 
 
+@long
 def test_megatron_deepspeed_is_cloned_and_its_stale_kernels_cleared(train_python, tmp_path, monkeypatch):
     """The repository is a stand-in, around megatron-core's real helpers.cpp."""
     venv, origin = beside(train_python, tmp_path / "env"), tmp_path / "origin"

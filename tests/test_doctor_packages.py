@@ -6,7 +6,7 @@ import subprocess
 import sysconfig
 
 import pytest
-from support import Venv, doctor, problems, rig, run_fix
+from support import Venv, doctor, long, problems, rig, run_fix
 
 
 @pytest.fixture
@@ -22,10 +22,10 @@ def overlay(venv, train_python):
     ("packages", "finding"),
     [
         (["tokenizers==0.15.2"], "requirement.tokenizers"),
-        (["huggingface_hub==0.20.0"], "requirement.huggingface-hub"),
-        (["pydantic==1.10.13"], "requirement.pydantic"),
-        (["protobuf==3.19.6"], "import.sentencepiece.fails"),
-        (["sentencepiece==0.1.99"], "pair.sentencepiece-protobuf"),
+        pytest.param(["huggingface_hub==0.20.0"], "requirement.huggingface-hub", marks=long),
+        pytest.param(["pydantic==1.10.13"], "requirement.pydantic", marks=long),
+        pytest.param(["protobuf==3.19.6"], "import.sentencepiece.fails", marks=long),
+        pytest.param(["sentencepiece==0.1.99"], "pair.sentencepiece-protobuf", marks=long),
         (["torchvision==0.29.1", "pillow"], "pair.torchvision-torch"),
     ],
 )

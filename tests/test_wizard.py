@@ -8,7 +8,7 @@ import time
 
 import pytest
 from explaining import FAILURE
-from support import Venv, without_gpu
+from support import Venv, long, without_gpu
 from textual import events
 from trainwright.core.control import start_run
 from trainwright.core.pythons import discover_pythons
@@ -36,6 +36,7 @@ def start_script(code):
 
 
 @pytest.mark.slow
+@long
 async def test_a_newcomer_presses_enter_until_a_model_is_trained(tmp_path):
     """From no environment at all, with real pip and real training."""
     app = Wizard()

@@ -61,7 +61,11 @@ def with_the_jobs(run: Run, status: Status, of_the_stage: list[Finding]) -> list
         findings[0] = _with_known_fixes(findings[0], job.reason)
     elif job and status.state in ("failed", "lost") and (job.state == "gone" or not has_error(findings)):
         findings = [*_from_the_jobs_output(run, status), *findings]
-    return worst_first([*findings, *(one for one in of_the_nodes if one.severity != "ok")])
+    return (
+        worst_first([*findings, *(one for one in of_the_nodes if one.severity != "ok")])
+        if job or of_the_nodes
+        else findings
+    )
 
 
 def _with_known_fixes(rejection: Finding, words: str) -> Finding:

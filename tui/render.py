@@ -37,6 +37,7 @@ MARKS = {
     "stopped": ("■", "yellow"),
     "cancelled": ("-", "dim"),
     "lost": ("?", "red"),
+    "unknown": ("?", "yellow"),
 }
 _LONGEST_EVIDENCE = 600
 _QUIET = ("PIP_NO_INPUT", "PIP_DISABLE_PIP_VERSION_CHECK", "GIT_TERMINAL_PROMPT")  # they only keep a tool from asking

@@ -14,6 +14,7 @@ from ..core.shell import users_shell
 from ..core.site import site_files
 from ..core.tail import Tail
 from ..core.text import last_drawn
+from .job_reports import with_the_jobs
 
 _LOG_END_BYTES, _LOG_END_LINES = 1 << 16, 40
 
@@ -25,8 +26,12 @@ def run_findings(
 
     Without `facts`, it goes by those that the supervisor saved when the stage failed.
     """
-    if status.state == "lost":
+    if status.state == "lost" and not status.job:
         return [explain_lost_run(run.id, status.host, [stage.pid or 0 for stage in status.orphans], users_shell())]
+    return with_the_jobs(run, status, _stage_findings(run, status, facts, whatever_its_state))
+
+
+def _stage_findings(run: Run, status: Status, facts: Facts | None, whatever_its_state: bool) -> list[Finding]:
     stage = next((stage for stage in reversed(status.stages) if stage.started), None)
     stage = next((one for one in status.stages if one.state == "failed"), stage if whatever_its_state else None)
     if stage is None:

@@ -16,6 +16,7 @@ from ...core.machine_watching import MachineWatcher
 from ...core.notifying import call_command
 from ...core.observe.driver import probe_driver
 from ...core.progress import Progress, Training
+from ...core.queues import JobState
 from ...core.runs import Run
 from ..monitoring import LOOK_SECONDS, SAMPLE_SECONDS, Look, Monitor, WatchOptions, has_fatal_error
 from ..render import gpu_line, marked, progress_text
@@ -27,7 +28,7 @@ _LINE_SECONDS = 5.0
 _GROWTH_SECONDS = 3.0  # a log with no writer in sight is taken for a live one if it grows within this
 
 
-def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool) -> int:
+def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool, job: JobState | None = None) -> int:
     machines = MachineWatcher(target, with_gpus=False)
     host = machines.poll().sample.load
     look = Monitor(target, machines, options).look_once() if target else None
@@ -36,6 +37,7 @@ def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool) 
         training = look.snapshot.training if look else Training(progress=Progress())
         print_json(
             {
+                "job": job,
                 **(status_fields(target, status) if isinstance(target, Run) and status else {}),
                 "progress": training.progress,
                 "metrics": {
@@ -45,6 +47,7 @@ def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool) 
                 },
                 "alerts": look.alerts if look else [],
                 "gpus": _gpus(),
+                "nodes": machines.nodes,
                 "host": {name: getattr(host, name) for name in host.__struct_fields__},
             }
         )

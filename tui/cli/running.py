@@ -23,6 +23,7 @@ from .output import (
 
 if TYPE_CHECKING:
     from ...core.runs import Run
+    from ..monitoring import WatchOptions
 
 _FRESH_SECONDS = 2.0  # of a scheduler's answer, for someone who asks
 _detach_option = click.option("--detach", is_flag=True, help="Return at once, leaving the run going.")
@@ -36,17 +37,27 @@ def open_wizard(
     watch: "Run | Path | None" = None,
     explain: tuple[str, ...] = (),
     here: bool = False,
+    watch_options: "WatchOptions | None" = None,
 ) -> int:
     from ...core.pythons import find_python
     from ...core.runs import list_runs
     from ..app import Wizard
     from ..render import program
 
-    app = Wizard(python=find_python(python) if python else None, step=step, watch=watch, explain=explain, here=here)
+    app = Wizard(
+        python=find_python(python) if python else None,
+        step=step,
+        watch=watch,
+        explain=explain,
+        here=here,
+        watch_options=watch_options,
+    )
     app.run()
     for run, state in list_runs():
         if state.is_live:
-            tell(f"Run {run.id} goes on. Come back to it with: {program()}")
+            tell(
+                f"Run {run.id} goes on. Come back to it with: {program()}{f' watch {run.id}' if watch_options else ''}"
+            )
     return app.return_code or FINE
 
 

@@ -1,23 +1,23 @@
 """`watch`."""
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from ...core.errors import UserError
 from .output import FINE, at_terminal, json_option, print_json, tell
+from .running import open_wizard
 
 if TYPE_CHECKING:
     import re
-    from pathlib import Path
 
     from ...core.runs import Run
-    from ..monitoring import WatchOptions
 
 
 @click.command()
-@click.argument("name", metavar="[RUN|LOG]", required=False)
+@click.argument("name", metavar="[RUN|LOG|JOB]", required=False)
 @click.option("--pattern", metavar="REGEX", help="Read progress by its named groups: step, total_steps, loss, ...")
 @click.option("--compare", metavar="RUN|LOG", help="Lay its curves over this one's.")
 @click.option("--notify", metavar="COMMAND", help="Call it on an alert and at the end, with $TRAINWRIGHT_MESSAGE set.")
@@ -49,7 +49,7 @@ def watch(
     Example: trainwright watch train.log
     """
     from ...core.formats.stated import compile_pattern
-    from ...core.watching import find_target
+    from ...core.watching import find_job, find_target
     from ..monitoring import WatchOptions
 
     leaves = once or as_json or csv_name is not None
@@ -59,7 +59,9 @@ def watch(
     if compare and not has_screen:
         raise UserError("--compare draws plots, and so needs the screen. For figures, export each with --csv.")
     waits = follow or bell or notify is not None
-    target = find_target(name, may_come_later=has_screen or waits)
+    if job := find_job(name):
+        tell(f"Job {job.id} is {job.word}{f' ({job.reason})' * bool(job.reason)}. It writes to {job.output}")
+    target = Path(job.output) if job else find_target(name, may_come_later=has_screen or waits)
     options = WatchOptions(
         pattern=compile_pattern(pattern) if pattern is not None else None,
         compare=find_target(compare) if compare else None,
@@ -70,24 +72,12 @@ def watch(
     if csv_name is not None:
         return _export(target, options.pattern, csv_name, as_json)
     if has_screen:
-        return _open_monitor(target if name else None, options)
+        return open_wizard(step="monitor", watch=target if name else None, watch_options=options)
     from .plain_watching import print_look, print_progress
 
     if leaves or target is None:
-        return print_look(target, options, as_json)
-    return print_progress(target, options, waits=waits)
-
-
-def _open_monitor(target: "Run | Path | None", options: "WatchOptions") -> int:
-    from ...core.runs import list_runs
-    from ..app import Wizard
-    from ..render import program
-
-    app = Wizard(step="monitor", watch=target, watch_options=options)
-    app.run()
-    for run in (run for run, status in list_runs() if status.is_live):
-        tell(f"Run {run.id} goes on. Come back to it with: {program()} watch {run.id}")
-    return app.return_code or FINE
+        return print_look(target, options, as_json, job)
+    return print_progress(target, options, waits=waits or bool(job and job.state == "queued"))
 
 
 def _export(target: "Run | Path | None", pattern: "re.Pattern[str] | None", name: str, as_json: bool) -> int:

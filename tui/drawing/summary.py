@@ -6,6 +6,7 @@ from ...checks.findings import Finding
 from ...core.durations import clock_time, duration
 from ...core.progress import Training
 from ...core.runs import Run, Status
+from ..job_reports import queue_line
 from ..monitoring import Look
 from ..render import short_path
 from .rows import Row, apart, joined, mark, meter, outside, steady, width_of
@@ -35,7 +36,7 @@ def run_headline(run: Run, status: Status, now: float, *, is_stopping: bool = Fa
     took = f" {'for' if status.is_live else 'after'} {duration(ended - status.started)}" if ended else ""
     state = "Stopping, after a checkpoint" if is_stopping else status.state.capitalize() + took
     when = f", at {clock_time(status.ended, now)}" if status.ended else ""
-    where = "" if status.is_local else f" on {status.host}"
+    where = f" · {queue_line(status)}" if status.job else "" if status.is_local else f" on {status.host}"
     return [mark(status.state), (state, "bold"), (when, ""), outside(f"  {run.id}{where}", "muted")]
 
 

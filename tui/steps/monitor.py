@@ -161,6 +161,9 @@ class MonitorStep(Step):
 
     def _show_machine(self) -> None:
         if self._machines:
+            status = self.snapshot.status if self.snapshot else None
+            nodes = self._machines.nodes if self._wants_record is not False else []
+            self._board.resources.show_nodes(nodes, are_live=bool(status and status.state == "running"))
             self._board.show_machine(self._chosen_machine(self._machines))
 
     def _chosen_machine(self, machines: MachineWatcher) -> Machine | None:
@@ -247,10 +250,10 @@ class MonitorStep(Step):
 
     def action_switch_machine(self) -> None:
         shown = self._board.resources.machine
-        if not (self._machines and self._machines.recorded):
+        if not (self._machines and (self._machines.recorded or self._machines.nodes)):
             self.notify("Only trainwright's own runs record their machine, and this has no such record.")
             return
-        self._wants_record = not (shown and shown.is_recorded)
+        self._wants_record = not (self._board.resources.nodes or (shown and shown.is_recorded))
         self._show_machine()
 
     def action_export(self) -> None:

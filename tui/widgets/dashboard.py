@@ -108,7 +108,7 @@ class Dashboard(Vertical):
         (width, height), look, machine = self.size, self._look, self.resources.machine
         view = self.view if self._target else "gpus"
         outcome = outcome_title(look) if look and view == "all" else ""
-        gpus = len(machine.sample.gpus) if machine else 0
+        gpus = len(machine.sample.gpus) if machine and not self.resources.nodes else 0
         if (state := (width, height, view, outcome, gpus, self._summary_height)) == self._arranged:
             return
         self._arranged = state

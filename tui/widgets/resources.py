@@ -5,8 +5,10 @@ import time
 from textual import events
 
 from ...core.durations import duration
+from ...core.samples import Sample
 from ...core.trends import Machine
 from ..drawing.machine import draw_machine
+from ..drawing.nodes import draw_nodes
 from ..drawing.rows import Row, fit, mark
 from .rows_view import RowsView
 
@@ -17,6 +19,8 @@ class Resources(RowsView):
     def __init__(self) -> None:
         super().__init__()
         self.machine: Machine | None = None
+        self.nodes: list[Sample] = []  # shown in place of the machine
+        self._are_nodes_live = False
         self.in_full = False
         self._shown_at = 0.0
         self._skipped = 0  # rows scrolled away
@@ -24,6 +28,11 @@ class Resources(RowsView):
     def show(self, machine: Machine | None) -> None:
         if machine is not self.machine:
             self.machine, self._shown_at = machine, time.monotonic()
+            self.redraw()
+
+    def show_nodes(self, nodes: list[Sample], *, are_live: bool) -> None:
+        if (nodes, are_live) != (self.nodes, self._are_nodes_live):
+            self.nodes, self._are_nodes_live = nodes, are_live
             self.redraw()
 
     def on_mount(self) -> None:
@@ -36,7 +45,10 @@ class Resources(RowsView):
         )
 
     def rows_for(self, width: int, height: int) -> list[Row]:
-        rows = draw_machine(self.machine, width, height, time.time(), in_full=self.in_full) if self.machine else []
+        if self.nodes:
+            rows = draw_nodes(self.nodes, width, height, is_live=self._are_nodes_live, in_full=self.in_full)
+        else:
+            rows = draw_machine(self.machine, width, height, time.time(), in_full=self.in_full) if self.machine else []
         self._skipped = max(0, min(self._skipped, len(rows) - height))
         rows = rows[self._skipped :]
         if len(rows) > height:
