@@ -104,9 +104,16 @@ def running_slurm():
             real = f'{variables} exec {" ".join(inside)} {programs}/bin/{command} "$@"'
             (folder / "bin" / command).write_text(f"#!/bin/sh\necho {command} >>{folder}/calls\n{real}\n")
             (folder / "bin" / command).chmod(0o755)
-        slurm = Slurm(folder, start(*inside, programs / "sbin/slurmctld", "-D"))
-        node = (programs / "sbin/slurmd", "-D", "-d", programs / "sbin/slurmstepd", "-N")
+        for daemon in ("slurmctld", "slurmd", "slurmstepd"):  # each goes by its name to know what it is
+            (folder / daemon).symlink_to(programs / f"sbin/{daemon}-wlm")
+        slurm = Slurm(folder, start(*inside, folder / "slurmctld", "-D"))
+        node = (folder / "slurmd", "-D", "-d", folder / "slurmstepd", "-N")
         start(*inside, *node, "n1")
         start(*inside, "unshare", "--mount", "sh", "-ec", 'mount --bind of-n2 local; exec "$@"', "sh", *node, "n2")
-        wait_until(lambda: slurm("sinfo", "--noheader", "--partition=gpu", "--format=%D %t").strip() == "2 idle")
+        try:
+            wait_until(
+                lambda: slurm("sinfo", "--noheader", "--partition=gpu", "--format=%D %t").strip() == "2 idle", 20
+            )
+        except AssertionError:
+            raise AssertionError((folder / "daemons.log").read_text()) from None
         yield slurm

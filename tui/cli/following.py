@@ -50,7 +50,7 @@ def _pass_on(run: Run, *, shows_output: bool) -> Status:
             tell(line)
         if not snapshot.status.is_live:
             tell(snapshot.unfinished_line * shows_output)
-            return snapshot.status
+            return run.status(max_age=0) if snapshot.status.job else snapshot.status
         time.sleep(_POLL_SECONDS)
 
 

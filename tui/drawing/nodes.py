@@ -6,7 +6,7 @@ import statistics
 from ...core.durations import duration
 from ...core.node_samples import sample_seconds
 from ...core.samples import GpuLoad, Sample
-from .rows import Row, Span, box, fit, joined, level, outside, short_bytes, width_of
+from .rows import Row, Span, box, fit, joined, level, outside, short_bytes
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _MISSED_SAMPLES = 6
@@ -79,16 +79,15 @@ def _node_row(sample: Sample, trouble: str, name_width: int, width: int) -> Row:
     fullest = max((gpu.memory for gpu in sample.gpus if None not in gpu.memory), default=None)
     hottest = max((gpu.temperature_celsius or 0 for gpu in sample.gpus), default=0)
     parts: list[Row] = [
-        [*name, (" ", ""), *map(_memory_cell, sample.gpus)] if sample.gpus else name,
-        [outside(trouble, "bad")] if trouble else [],
+        [*name, outside(f" {trouble}", "bad")] if trouble else name,
+        [*map(_memory_cell, sample.gpus)],
         [(f"{short_bytes(fullest[0] or 0):>4}/{short_bytes(fullest[1] or 0)}", "")] if fullest else [],
         [(f"{load:3.0f}%", "")] if load is not None else [("CPU ", "muted"), (f"{host.cpu_percent:3.0f}%", "")],
         [("rank ", "muted"), (f"{ranks[0]}-{ranks[-1]}" if ranks[1:] else str(ranks[0]), "")] if ranks else [],
         [("RAM ", "muted"), (f"{short_bytes(host.memory_used_bytes)}/{short_bytes(host.memory_total_bytes)}", "")],
         [(f"{hottest}°C", "")] if hottest else [],
     ]
-    row = joined(parts, width, " ")
-    return row if not trouble or width_of(row) > width_of(parts[0]) else [*name, outside(f" {trouble}", "bad")]
+    return joined(parts, width, " ")
 
 
 def _cells(samples: list[Sample], troubles: dict[str, str], width: int) -> list[Row]:
