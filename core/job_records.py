@@ -63,11 +63,13 @@ def answers_for(folder: Path, jobs: Jobs, max_age: float) -> Answers:
     states, silence = {}, None
     for one in jobs.submissions:
         before = known.states.get(one.name)
-        if before and (is_fresh or before.state in ("ended", "gone")):
+        if before and (is_fresh or _is_final(before)):
             states[one.name] = before
             continue
         one = replace(one, id=one.id or (before.id if before else None))
         states[one.name] = replace(silence, id=one.id) if silence else _ask(SCHEDULERS[jobs.scheduler], one)
+        if before and before.ending and states[one.name].state == "gone":
+            states[one.name] = replace(before, state="gone")
         silence = states[one.name] if states[one.name].state == "unknown" else None
     if all(state is known.states.get(name) for name, state in states.items()):
         return replace(known, states=states)
@@ -76,6 +78,11 @@ def answers_for(folder: Path, jobs: Jobs, max_age: float) -> Answers:
         write_record(folder / "queue.json", answers)
         del _unwritten[folder]
     return answers
+
+
+def _is_final(job: JobState) -> bool:
+    """A job that lost its nodes may be requeued a moment later."""
+    return job.state == "gone" or (job.state == "ended" and job.ending not in ("preempted", "node-failure"))
 
 
 def _ask(scheduler: Scheduler, submission: Submission) -> JobState:

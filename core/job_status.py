@@ -52,7 +52,7 @@ def _state(status: Status, job: JobState, asked: float, *, is_stop_asked: bool) 
         return "succeeded"
     if job.ending == "cancelled" or (is_stop_asked and job.ending != "rejected"):
         return "stopped"
-    return "lost" if job.state == "gone" else "failed"
+    return "failed" if job.ending else "lost"
 
 
 def _settle(status: Status, state: RunState, asked: float) -> None:

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from support import cli, cli_json, long, need, own_network, rig, shared
 from training import log_of, losses, run, settings, states
 from trainwright.checks.jobs import judge_job
+from trainwright.core import job_status
 from trainwright.core.errors import UserError
 from trainwright.core.queues import JobState
+from trainwright.core.runs import find_run
 from trainwright.core.schedulers import SCHEDULERS
 from trainwright.core.schedulers.base import NoAnswer
 from trainwright.core.shell import one_line_word
@@ -112,6 +114,25 @@ def test_a_pbs_server_that_is_down_is_no_answer(program):
 def test_the_schedulers_word_explains_an_end(ending):
     job = JobState(id="7", state="ended", ending=ending)
     assert [one.id for one in judge_job("run", "failed", job, "slurm", is_out_of_time=False)] == [f"job.{ending}"]
+
+
+def test_a_preempted_job_is_asked_about_until_it_is_requeued_or_forgotten(program, monkeypatch):
+    program("sbatch", "echo 7")
+    program("sacct", "echo 'Slurm accounting storage is disabled'; exit 1")
+    program("sinfo", "")
+
+    def state_after(shown, exit_code=0):
+        program("scontrol", f"echo '{shown}'; exit {exit_code}")
+        return answer and find_run(answer["run"]).status(max_age=0)
+
+    monkeypatch.setattr(job_status, "_LEAST_AGE_SECONDS", 0)
+    answer = None
+    state_after("JobId=7 JobState=PREEMPTED Reason=None")
+    answer = cli_json("run", "--scheduler", "slurm", "--detach", "--", "true", code=1)
+    assert answer["findings"][0]["id"] == "job.preempted"
+    assert state_after("JobId=7 JobState=PENDING Reason=BeginTime").state == "queued"
+    assert state_after("JobId=7 JobState=NODE_FAIL Reason=None").state == "failed"
+    assert state_after("slurm_load_jobs error: Invalid job id specified", 1).job.ending == "node-failure"
 
 
 def test_pjms_rejection_is_shown(program):

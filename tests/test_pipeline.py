@@ -138,6 +138,11 @@ def test_only_what_a_change_reaches_runs_again_and_nothing_is_overwritten(venv, 
     assert ran() == ["prepare", "count"]
     assert (tmp_path / "output/count/count").read_text().startswith("2 ")
     assert [one.read_text()[0] for one in tmp_path.glob("output/previous/count-*/count")] == ["1"] * 3
+    (tmp_path / "output/count/days of work").touch()
+    assert ran("--set", "data.max_characters=3") == ["prepare", "count"]
+    assert not (tmp_path / "output/count/days of work").exists()
+    ran()
+    assert (tmp_path / "output/count/days of work").exists()
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import errno
 import importlib
 import json
 import os
+import re
+import shutil
 import sys
 import time
 import uuid
@@ -61,6 +63,10 @@ def _run(job: Job) -> None:
     for stage in upstream(name, settings):
         if not read_stamp(job.output / stage).get("finished"):
             raise UserError(f"{name} needs the output of {stage}, which has not finished. Run that first.")
+    if not is_unchanged(name, settings, job.output):
+        _bring_back(job)
+        if is_done(name, settings, job.output):
+            return
     stamp = read_stamp(folder)
     if not is_unchanged(name, settings, job.output):
         stamp = {"id": uuid.uuid4().hex, "inputs": inputs_of(name, settings, job.output)}
@@ -72,6 +78,18 @@ def _run(job: Job) -> None:
     content_id = _module(job).run(job)
     made = sorted(one.name for one in folder.iterdir() if not one.name.startswith(_MAY_BE_DELETED))
     write_stamp(folder, {**stamp, "id": content_id or stamp["id"], "finished": True, "made": made})
+
+
+def _bring_back(job: Job) -> None:
+    """Undoing a change, or a short trial, must not cost days of training."""
+    named = re.compile(rf"{re.escape(job.name)}-\d{{8}}-\d{{6}}-\d+")
+    for kept in sorted((one for one in job.output.glob("previous/*") if named.fullmatch(one.name)), reverse=True):
+        if is_unchanged(job.name, job.settings, job.output, kept):
+            _set_aside(job.folder, "The inputs have changed")
+            shutil.rmtree(job.folder, ignore_errors=True)  # if it is still there, it holds only a stamp
+            kept.rename(job.folder)
+            print(f"These inputs were used before, so their output comes back from {kept}")
+            return
 
 
 def _set_aside(folder: Path, reason: str) -> None:

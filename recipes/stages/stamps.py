@@ -36,8 +36,9 @@ def inputs_of(name: str, settings: dict[str, Any], output: Path) -> dict[str, An
     }
 
 
-def is_unchanged(name: str, settings: dict[str, Any], output: Path) -> bool:
-    stamp = read_stamp(output / name)
+def is_unchanged(name: str, settings: dict[str, Any], output: Path, folder: Path | None = None) -> bool:
+    """`folder` is an earlier output to ask about, in place of the stage's own."""
+    stamp = read_stamp(folder or output / name)
     stored = stamp.get("inputs")
     # `afresh` is a mark of one run's, so that resuming that run does not start afresh once more.
     if not isinstance(stored, dict) or settings.get("afresh") not in (None, stamp.get("begun_afresh")):
