@@ -107,6 +107,7 @@ def test_a_toolkit_of_another_version_is_refused_before_anything_compiles(cuda_p
     assert (answer["run"], answer["findings"][0]["id"]) == (None, "toolkit.mismatch")
 
 
+@long
 def test_megatron_cores_helpers_are_built_for_a_python_that_is_not_on_path(tmp_path):
     venv = Venv.create(tmp_path / "学習 env", pip=True)
     source = shutil.copytree(sdist("megatron-core", "0.16.1") / "megatron", tmp_path / "megatron").parent

@@ -116,6 +116,7 @@ def test_the_schedulers_word_explains_an_end(ending):
     assert [one.id for one in judge_job("run", "failed", job, "slurm", is_out_of_time=False)] == [f"job.{ending}"]
 
 
+@pytest.mark.slow
 def test_a_preempted_job_is_asked_about_until_it_is_requeued_or_forgotten(program, monkeypatch):
     program("sbatch", "echo 7")
     program("sacct", "echo 'Slurm accounting storage is disabled'; exit 1")
@@ -135,6 +136,7 @@ def test_a_preempted_job_is_asked_about_until_it_is_requeued_or_forgotten(progra
     assert state_after("slurm_load_jobs error: Invalid job id specified", 1).job.ending == "node-failure"
 
 
+@pytest.mark.slow
 def test_pjms_rejection_is_shown(program):
     program("pjsub", "echo '[ERR.] PJM 0057 pjsub node=400 is greater than the upper limit (384).'; exit 1")
     answer = cli_json("run", "--scheduler", "pjm", "--nodes", "400", "--partition", "small", "--", "true", code=1)
@@ -153,6 +155,7 @@ preload = "libtcmalloc.so"
 """
 
 
+@pytest.mark.slow
 def test_the_fugaku_job_comes_from_a_preset_and_the_sites_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
     (tmp_path / "settings/trainwright").mkdir(parents=True)
@@ -206,6 +209,7 @@ def test_pbss_script_reaches_each_node_under_bash(program, hosts, tmp_path):
     assert sorted(done.stdout.splitlines()) == ["rank 0 2 a b", "rank 1 2 a b"], done.stderr
 
 
+@pytest.mark.slow
 def test_pbs_gets_the_data_job_first_and_the_other_waits_for_it(program, venv, tmp_path):
     program("qsub", f'echo "$@" >>{tmp_path}/submitted; echo $(wc -l <{tmp_path}/submitted).pbs1')
     program("qstat", "echo 'Job Id: 1.pbs1'; echo '    job_state = Q'")
@@ -236,6 +240,7 @@ def test_plain_hosts_train(hosts, train_python, same_losses, launcher):
     assert losses(answer) == same_losses
 
 
+@pytest.mark.slow
 def test_only_a_presets_own_batch_is_rounded_up_for_the_nodes():
     cli_json("init", ".")
     request = ("run", "--scheduler", "pbs", "--nodes", "3", "--dry-run")

@@ -33,6 +33,7 @@ def test_driver_faults(venv, fake_driver, settings, finding):
     assert finding in problems(doctor(venv.python, "--quick", "--timeout", 3 if "hang" in settings else 60))
 
 
+@pytest.mark.slow
 def test_a_busy_gpu_points_to_the_free_ones_and_matters_only_if_visible(venv, fake_driver, monkeypatch):
     fake_driver(gpus=3, used=75, major=7)
     findings = doctor(venv.python, "--quick")

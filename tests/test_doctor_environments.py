@@ -105,6 +105,7 @@ def test_the_unrelated_apex(venv):
     assert not any(name.startswith("import.apex") for name in findings)
 
 
+@pytest.mark.slow
 def test_saved_facts_are_judged_alike_and_hold_no_secret(venv, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
     monkeypatch.setenv("PIP_INDEX_URL", "https://me:s3cret@mirror.example/simple")

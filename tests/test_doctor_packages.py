@@ -26,7 +26,7 @@ def overlay(venv, train_python):
         pytest.param(["pydantic==1.10.13"], "requirement.pydantic", marks=long),
         pytest.param(["protobuf==3.19.6"], "import.sentencepiece.fails", marks=long),
         pytest.param(["sentencepiece==0.1.99"], "pair.sentencepiece-protobuf", marks=long),
-        (["torchvision==0.29.1", "pillow"], "pair.torchvision-torch"),
+        pytest.param(["torchvision==0.29.1", "pillow"], "pair.torchvision-torch", marks=long),
     ],
 )
 def test_one_wrong_release_is_one_finding_and_its_fix_works(overlay, packages, finding):
@@ -46,6 +46,7 @@ def test_a_script_that_hides_the_standard_library_is_the_one_cause(overlay, tmp_
 
 
 @pytest.mark.slow
+@long
 def test_an_apex_extension_built_for_another_torch(overlay):
     overlay.add("apex", "import torch", "0.1")
     source = "namespace c10 { void removed_since(); } void (*use)() = c10::removed_since;"
@@ -57,6 +58,7 @@ def test_an_apex_extension_built_for_another_torch(overlay):
 
 
 @pytest.mark.slow
+@long
 def test_deep_proves_a_healthy_environment_and_catches_a_wrong_interface(train_python, monkeypatch):
     findings = doctor(train_python, "--deep", code=0)
     assert {"proof.matmul.ok", "proof.extension.ok"} <= findings.keys()
@@ -77,6 +79,7 @@ def test_a_missing_requirement_explains_the_failed_import(venv):
     assert findings["requirement.of-peft"]["fixes"][0]["commands"][0].endswith("install 'some-helper>=2'")
 
 
+@pytest.mark.slow
 def test_what_the_stack_does_not_use_is_no_warning(venv):
     venv.add("torch")
     venv.add("flash-attn", "raise ImportError('broken')", metadata="Requires-Dist: einops")
@@ -140,6 +143,7 @@ def test_a_lock_is_stale_only_when_nobody_holds_it(venv, tmp_path):
     assert not lock.exists()
 
 
+@pytest.mark.slow
 def test_wandb(venv, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     venv.add("wandb")
@@ -174,6 +178,7 @@ zeros = lambda size: Array()
     assert problems(doctor(venv.python)) == ["pair.torch-numpy"]
 
 
+@pytest.mark.slow
 def test_condas_packages_need_not_meet_pips_list(venv):
     venv.add("torch", metadata="Requires-Dist: cffi")
     assert problems(doctor(venv.python, "--quick")) == ["requirement.of-torch"]

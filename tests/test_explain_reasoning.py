@@ -149,6 +149,7 @@ def test_interleaved_ranks_are_read_apart_and_the_odd_one_is_named():
     assert len(later.evidence) == 1
 
 
+@pytest.mark.slow
 def test_the_rank_that_did_not_time_out_is_named_among_a_thousand():
     log = "world_size = 1024\n" + "".join(timeout(rank) for rank in range(1024) if rank != 700)
     (finding,) = explain(log)

@@ -174,6 +174,7 @@ def test_a_run_of_another_users_cannot_write_the_same_output(tmp_path, monkeypat
     assert "Another run is writing" in log_of(other, "wait")
 
 
+@pytest.mark.slow
 def test_stages_start_under_python_38(tmp_path):
     old = Venv.create(tmp_path / "old", base=rig("python38") / "bin/python")
     cli_json("init", ".")

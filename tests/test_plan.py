@@ -53,6 +53,7 @@ def test_the_21_fold_error_of_the_field_notes_is_caught():
     assert "240 times the usual budget" in shown
 
 
+@pytest.mark.slow
 def test_what_is_not_known_is_null():
     answer = cli_json("plan", "--preset", "gpt3-125m", "--tokens", "2B", code=0)
     assert (answer["tokens"], answer["steps"], answer["seconds"], answer["corpus_tokens"]) == (2e9, 3815, None, None)
@@ -117,6 +118,7 @@ def test_the_launch_suits_the_gpus():
     assert planned("tiny", gpus(1, 16), "launch.processes=2")[1]["plan.too-many-processes"].severity == "error"
 
 
+@pytest.mark.slow
 def test_plan_sees_this_machines_gpus(fake_driver, monkeypatch):
     fake_driver(gpus=8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")

@@ -49,6 +49,7 @@ def test_init_takes_several_files_and_never_overwrites(tmp_path):
     assert open_project().config.data.files == ["a.txt", "b c.txt"]
 
 
+@pytest.mark.slow
 def test_a_read_only_folder(tmp_path):
     create_project("project")
     (tmp_path / "project").chmod(0o555)
@@ -117,6 +118,7 @@ def test_what_the_user_sets_pushes_the_presets_own_aside():
     assert change_config(PRESETS["tiny"], ["pretrain.tokens=20億"]).tokens == 2 * 10**9
 
 
+@pytest.mark.slow
 def test_init_sets_paths_as_typed_in_the_working_folder(tmp_path):
     (tmp_path / "dolly.jsonl").write_text('{"instruction": "a", "response": "b"}')
     cli_json("init", "project", "--set", "sft.files=dolly.jsonl", "--set", "launch.zero=2", code=0)

@@ -83,6 +83,7 @@ def test_arguments_stay_text_and_secrets_stay_out(tmp_path, monkeypatch):
     assert not any("s3cret" in path.read_text() for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_only_the_last_attempt_is_blamed():
     first, second = python("import torch_is_not_here"), python("raise KeyError('second')")
     run = start_run(plan(Step(name="s0", title="", argv=first, fallbacks=[second])))
@@ -91,6 +92,7 @@ def test_only_the_last_attempt_is_blamed():
     assert run.log("s0").read_text().split("\n")[evidence["line"] - 1] == "KeyError: 'second'"
 
 
+@pytest.mark.slow
 def test_resume_redoes_only_what_did_not_finish(tmp_path):
     run = start_run(plan("open('count', 'a').write('x')", "open('input')"))
     assert finished(run).state == "failed"
@@ -130,6 +132,7 @@ def test_a_killed_supervisor_is_lost_and_its_stage_is_stopped_gently(tmp_path):
     assert (tmp_path / "saved").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_resume_clears_up_when_the_guard_was_killed_too(tmp_path):
     run = start_run(plan(f"import os\nif not os.path.exists('pid'): {APART}{SLEEP}"))
     status = ready(run)
@@ -143,6 +146,7 @@ def test_resume_clears_up_when_the_guard_was_killed_too(tmp_path):
     assert is_gone(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_rank(tmp_path):
     run = start_run(plan(APART + SLEEP))
     os.kill(ready(run).stages[0].pid, signal.SIGKILL)
@@ -150,6 +154,7 @@ def test_a_killed_launcher_leaves_no_rank(tmp_path):
     assert is_gone(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_stop_now_does_not_wait_for_a_stage_that_ignores_it():
     deaf = python("import signal; signal.signal(15, signal.SIG_IGN); " + SLEEP)
     run = start_run(plan(Step(name="s0", title="", argv=deaf, stop_seconds=600)))

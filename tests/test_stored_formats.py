@@ -44,6 +44,7 @@ def test_a_run_folder_is_explained():
     assert answer["findings"][0]["id"] == "import.training-package-missing"
 
 
+@pytest.mark.slow
 def test_a_config_and_its_finished_stage(venv, tmp_path):
     shutil.copy(V1 / "trainwright.toml", tmp_path)
     (tmp_path / "output/prepare").mkdir(parents=True)

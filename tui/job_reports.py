@@ -12,25 +12,12 @@ from ..core.errors import UserError
 from ..core.job_records import read_jobs
 from ..core.logs import log_from, log_of_text
 from ..core.runs import Run, Status
-from ..core.schedulers import SCHEDULERS
 from ..core.storage import read_if_there, read_record
-from ..recipes.cluster.jobs import NODE_CHECK
-from ..recipes.in_job.check import FINDINGS, FINDINGS_VERSION
+from ..recipes.in_job.check import FINDINGS, FINDINGS_VERSION, NODE_CHECK
 
 
 class _NodeFindings(Struct):
     findings: list[Finding]
-
-
-def queue_line(status: Status) -> str:
-    if not (job := status.job):
-        return ""
-    place = f" on {job.nodes}" if job.nodes and job.state != "queued" else ""
-    reason = f" ({job.reason})" if job.state == "queued" and job.reason else ""
-    word = job.word or job.ending or job.state
-    if job.state in ("queued", "running") and job.state != status.state:  # the job has moved on since it was asked
-        word, place, reason = status.state, "", ""
-    return f"{SCHEDULERS[status.scheduler].title} job {job.id or 'with no id'}: {word}{reason}{place}"
 
 
 def job_findings(run: Run, status: Status) -> list[Finding]:

@@ -19,6 +19,7 @@ from ..core.durations import duration as duration
 from ..core.facts import Gpu
 from ..core.plans import Plan, step_commands
 from ..core.progress import Progress
+from ..core.queues import SCHEDULER_TITLES
 from ..core.runs import Run, Status
 from ..core.shell import Shell, quote, set_variable
 from ..core.text import printable
@@ -149,6 +150,17 @@ def memory_figures(used: int | None, total: int | None) -> str:
 def gpu_line(gpu: Gpu) -> Text:
     state = gpu.error or memory_figures(gpu.memory_used_bytes, gpu.memory_total_bytes)
     return plain(f"GPU {gpu.index} {gpu.name or ''}: {state}")
+
+
+def queue_line(status: Status) -> str:
+    if not (job := status.job):
+        return ""
+    place = f" on {job.nodes}" if job.nodes and job.state != "queued" else ""
+    reason = f" ({job.reason})" if job.state == "queued" and job.reason else ""
+    word = job.word or job.ending or job.state
+    if job.state in ("queued", "running") and job.state != status.state:  # the job has moved on since it was asked
+        word, place, reason = status.state, "", ""
+    return f"{SCHEDULER_TITLES[status.scheduler]} job {job.id or 'with no id'}: {word}{reason}{place}"
 
 
 def run_line(run: Run, status: Status) -> Text:

@@ -9,11 +9,11 @@ from ...core.plans import STOP_GRACE_SECONDS, JobScript, Plan, Step
 from ...core.scripts import comment_lines, here_document
 from ...core.shell import one_line_word as _word
 from ..config import Cluster, parse_time
+from ..in_job.check import NODE_CHECK
 from ..stages.placeholders import LAUNCH
 from .directives import directives
 from .spreading import check_command, first_host, on_each_node, spreads_itself
 
-NODE_CHECK = "nodes"
 _DATA_STAGES = ("prepare", "tokenizer", "tokenize")
 _LONGEST_SHARE_TO_SAVE = 0.2  # of the time limit, where save_seconds is not set
 _SAVE_SECONDS = 300

@@ -26,6 +26,7 @@ from ..stages.placeholders import LAUNCH, OPEN_MPI, VARIABLES, filled
 from . import probe
 from .compare import Finding, Report, at_fault, differences, finding, names_of, pairings
 
+NODE_CHECK = "nodes"  # its stage
 FINDINGS = "nodes-check.json"  # in the run's folder
 FINDINGS_VERSION = 1
 _SECONDS_TO_DESCRIBE = 90.0

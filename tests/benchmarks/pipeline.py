@@ -2,7 +2,7 @@
 
     .venv/bin/python tests/benchmarks/pipeline.py [MEGABYTES [ROUNDS]]
 
-The larger corpus has MEGABYTES (default 500), and takes four times that in the temporary folder.
+The larger corpus has MEGABYTES (default 300), and takes four times that in the temporary folder.
 """
 
 import json
@@ -114,11 +114,11 @@ def spread(ratios):
     return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
-def main(megabytes=500, rounds=3):
+def main(megabytes=300, rounds=3):
     with tempfile.TemporaryDirectory() as name:
         os.environ["TRAINWRIGHT_HOME"] = f"{name}/state"
-        data_stages(Path(name, "small"), megabytes // 10, rounds)
-        data_stages(Path(name, "large"), megabytes, 0)
+        data_stages(Path(name, "small"), megabytes // 10, 0)
+        data_stages(Path(name, "large"), megabytes, rounds)
         supervision(Path(name, "tiny"), rounds)
 
 

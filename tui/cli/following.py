@@ -9,8 +9,8 @@ from ...core.plans import Plan, as_script
 from ...core.runs import Run, Status
 from ...core.shell import quote
 from ...core.watching import Watcher, read_result
-from ..job_reports import job_findings, queue_line
-from ..render import duration, marked, plain, program
+from ..job_reports import job_findings
+from ..render import duration, marked, plain, program, queue_line
 from ..reports import run_findings
 from .output import FINE, FOUND_ERROR, INTERRUPTED, console, print_findings, print_json, tell
 

@@ -92,8 +92,7 @@ def run(
     Example: trainwright run my-model --python ~/.venvs/llm
     """
     from ...core.control import start_run
-    from ...recipes.project import open_project
-    from ..launching import command_plan, project_plan
+    from ..placing import command_plan
     from .following import follow, print_plan, report_status
 
     if len(words) - len(command) > (0 if command else 1):
@@ -106,6 +105,9 @@ def run(
     if command:
         plan, findings = command_plan(command, python, changes, is_checked=is_checked)
     else:
+        from ...recipes.project import open_project
+        from ..launching import project_plan
+
         project = open_project(words[0] if words else None, changes)
         if is_checked:
             tell("Checking the environment and the plan...")

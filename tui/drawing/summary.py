@@ -6,9 +6,8 @@ from ...checks.findings import Finding
 from ...core.durations import clock_time, duration
 from ...core.progress import Training
 from ...core.runs import Run, Status
-from ..job_reports import queue_line
 from ..monitoring import Look
-from ..render import short_path
+from ..render import queue_line, short_path
 from .rows import Row, apart, joined, mark, meter, outside, steady, width_of
 
 _LOG_ENDINGS = {"finished": "succeeded", "failed": "failed", "ended": "stopped"}
