@@ -87,7 +87,7 @@ _JCOMMONSENSEQA = replace(
 )
 # Each budget is about 20 tokens a parameter.
 _WITH_SUMMARIES = (
-    (_TINY, "about a million parameters, under a minute on a CPU"),
+    (_TINY, "about a million parameters, about a minute on a CPU"),
     (_gpt3("125m", (12, 768, 12), 256, 6e-4, 0.02, "2.5B", 0), "GPT-3 Small"),
     (_gpt3("350m", (24, 1024, 16), 256, 3e-4, 0.018, "7B", 0), "GPT-3 Medium"),
     (_gpt3("760m", (24, 1536, 16), 256, 2.5e-4, 0.015, "15B", 0), "GPT-3 Large"),

@@ -102,6 +102,13 @@ def test_pbss_states(program, tmp_path, fields, expected):
     assert (job.state, job.ending, job.output[-19:]) == (*expected, "be-folded/job-1.log")
 
 
+@pytest.mark.parametrize(("row", "ending"), [("CANCELLED by 0|n1", "cancelled"), ("OUT_OF_MEMORY|n[1-2]", "memory")])
+def test_sacct_tells_of_a_job_that_the_controller_has_forgotten(program, row, ending):
+    program("scontrol", "echo 'slurm_load_jobs error: Invalid job id specified'; exit 1")
+    program("sacct", f"echo '{row}'")
+    assert SCHEDULERS["slurm"].state("7").ending == ending
+
+
 def test_a_pbs_server_that_is_down_is_no_answer(program):
     program("qstat", "echo 'Connection refused'; echo 'qstat: cannot connect to server pbs1 (errno=15010)'; exit 255")
     with pytest.raises(NoAnswer):

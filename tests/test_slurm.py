@@ -19,7 +19,11 @@ pytestmark = pytest.mark.slow
 SAVES = """
 import os, signal, sys, time
 rank = os.environ.get("RANK", "")
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(open("saved" + rank, "a").write("x") - 1))
+def save(*_):
+    time.sleep(3 * (rank == "0"))  # while the other has left already
+    open("saved" + rank, "a").write("x")
+    sys.exit(143)
+signal.signal(signal.SIGTERM, save)
 print("at work", flush=True)
 open("up" + rank, "w").close()
 time.sleep(0 if os.path.exists("saved" + rank) else 300)

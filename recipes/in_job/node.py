@@ -36,13 +36,16 @@ def main(command: list[str]) -> int:
         sys.exit(f"trainwright: error: cannot start {command[0]}: {error.strerror}")
     run = os.environ.get("TRAINWRIGHT_RUN")
     flag = Path(run, STOPPING) if run and "--rank" not in command else None  # our own ranks have a flag of theirs
+    is_stopping = False
     with sampling(node != "0"), on_stop(lambda: None):
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 exit_code = child.wait(max(_POLL_SECONDS, int(nodes) / _POLLS_A_SECOND))
+                if is_stopping:
+                    return 0  # or srun and mpirun would kill the nodes that are still saving
                 return exit_code if exit_code >= 0 else 128 - exit_code
-            if flag and flag.exists():
-                flag = None
+            if flag and not is_stopping and flag.exists():
+                is_stopping = True
                 script = next((word for word in command if word.endswith("pretrain_gpt.py")), None)
                 for pid in (list(ranks_under(child.pid, script)) if script else []) or [child.pid]:
                     with contextlib.suppress(OSError):
