@@ -1,7 +1,6 @@
 """Look at a run or a log, again and again, reading only what is new."""
 
 import re
-import shutil
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,7 +13,7 @@ from .plans import Plan
 from .progress import Progress, Training
 from .queues import JobState
 from .runs import Run, Status, current_run, find_run, list_runs, run_named
-from .schedulers import SCHEDULERS
+from .schedulers import SCHEDULERS, installed_scheduler
 from .schedulers.base import NoAnswer
 from .series import Points
 from .sources import Source
@@ -165,7 +164,7 @@ def find_job(name: str | None) -> JobState | None:
     """The scheduler's job that `name` means, if it looks like a job's id and is no file or run."""
     if not (name and re.fullmatch(r"\d+(_\d+|\.[A-Za-z][\w.-]*)?", name)) or absolute(name).exists() or run_named(name):
         return None
-    scheduler = next((one for one in SCHEDULERS.values() if shutil.which(one.submitter)), None)
+    scheduler = SCHEDULERS.get(installed_scheduler() or "")
     if scheduler is None or ("." in name and scheduler is not SCHEDULERS["pbs"]):
         return None
     try:

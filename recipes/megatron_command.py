@@ -8,7 +8,7 @@ from typing import Any
 from ..core.storage import read_if_there
 from .forecast.memory import Setup
 from .project import Project
-from .stages.batches import REDUCE_BUCKET, deepspeed_config
+from .stages.batches import REDUCE_BUCKET, deepspeed_config, inner_size
 from .stages.run_megatron import DEEPSPEED_CONFIG
 from .stages.vocabulary import MODEL_FILE
 
@@ -30,7 +30,7 @@ def learning_arguments(project: Project) -> list[str]:
     flags: _Flags = {
         "num-layers": model.layers,
         "hidden-size": model.hidden_size,
-        "ffn-hidden-size": model.intermediate_size or (3 if is_gated else 4) * model.hidden_size,
+        "ffn-hidden-size": inner_size(model.architecture, model.hidden_size, model.intermediate_size),
         "num-attention-heads": model.heads,
         "num-key-value-heads": model.kv_heads or None,
         "seq-length": model.context,

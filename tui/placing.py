@@ -12,7 +12,7 @@ from ..checks.findings import Finding, Fix, seen
 from ..core.errors import UserError
 from ..core.plans import Plan
 from ..core.pythons import find_python, working_python
-from ..core.schedulers import SCHEDULERS, Slurm
+from ..core.schedulers import SCHEDULERS, Slurm, enclosing_scheduler, installed_scheduler
 from ..core.schedulers.base import NoAnswer
 from ..recipes.cluster.jobs import node_check, on_cluster
 from ..recipes.cluster.limits import chosen_partition, judge_pjm, judge_slurm
@@ -38,8 +38,8 @@ def command_plan(command: list[str], python: str | None, changes: Sequence[str],
 
 def node_check_plan(python: str | None, changes: Sequence[str], *, quick: bool) -> CheckedPlan:
     """Inside an allocation it examines that one. Elsewhere it is a short job of its own."""
-    inside = next((name for name, one in SCHEDULERS.items() if one.job_variable in os.environ), None)
-    found = inside or next((name for name, one in SCHEDULERS.items() if shutil.which(one.submitter)), None)
+    inside = enclosing_scheduler()
+    found = inside or installed_scheduler()
     has_place = any(change.startswith(("cluster.scheduler=", "cluster.hostfile=")) for change in changes)
     assumed = [f"cluster.scheduler={found}"] if found and not has_place else []
     cluster = requested(Cluster(), ["cluster.time=10m", *assumed, *changes])

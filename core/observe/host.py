@@ -3,13 +3,13 @@
 import os
 import platform
 import re
-import shutil
 import socket
 from pathlib import Path
 
 import psutil
 
 from ..facts import Fact, Host, observed
+from ..schedulers import enclosing_scheduler, installed_scheduler
 from ..shell import users_shell
 from ..storage import read_if_there
 from ..text import mask_passwords
@@ -20,7 +20,6 @@ _ALLOWED_VARIABLES = re.compile(
     r"|MASTER_(ADDR|PORT)|LD_(LIBRARY_PATH|PRELOAD)|PYTHON(PATH|HOME)|VIRTUAL_ENV|CONDA_PREFIX|CC|CXX|CPATH"
     r"|NVCC_(CCBIN|APPEND_FLAGS|PREPEND_FLAGS)|TORCH_CUDA_ARCH_LIST|WANDB_(MODE|DISABLED|PROJECT)"
 )
-_SCHEDULERS = {"slurm": ("sbatch", "SLURM_JOB_ID"), "pjm": ("pjsub", "PJM_JOBID"), "pbs": ("qsub", "PBS_JOBID")}
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 _NVIDIA_VENDOR_ID = "0x10de"
 _DISPLAY_CONTROLLER_CLASS = "0x03"
@@ -40,8 +39,8 @@ def probe_host() -> Fact[Host]:
         amd_gpu=os.path.exists("/dev/kfd"),
         container="KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, _CONTAINER_MARKS)),
         nvidia_cards=_count_nvidia_cards(),
-        scheduler=next((name for name, (submit, _) in _SCHEDULERS.items() if shutil.which(submit)), None),
-        in_job=any(job_id in os.environ for _, job_id in _SCHEDULERS.values()),
+        scheduler=installed_scheduler(),
+        in_job=enclosing_scheduler() is not None,
         interfaces=_interfaces(),
         infiniband=_infiniband(),
         missing_preloads=[

@@ -1,10 +1,22 @@
 """Talk to Slurm, PJM and PBS through their commands."""
 
+import os
+import shutil
+
 from .base import Scheduler
 from .pbs import Pbs
 from .pjm import Pjm
 from .slurm import Slurm
 
-__all__ = ["SCHEDULERS", "Slurm"]
+__all__ = ["SCHEDULERS", "Slurm", "enclosing_scheduler", "installed_scheduler"]
 
 SCHEDULERS: dict[str, Scheduler] = {"slurm": Slurm(), "pjm": Pjm(), "pbs": Pbs()}
+
+
+def installed_scheduler() -> str | None:
+    return next((name for name, one in SCHEDULERS.items() if shutil.which(one.submitter)), None)
+
+
+def enclosing_scheduler() -> str | None:
+    """The one whose job this process is in."""
+    return next((name for name, one in SCHEDULERS.items() if one.job_variable in os.environ), None)

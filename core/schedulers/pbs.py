@@ -4,7 +4,7 @@ import getpass
 import re
 from pathlib import Path
 
-from ..queues import Ending, JobState
+from ..queues import SCHEDULER_TITLES, Ending, JobState
 from .base import NoAnswer, Scheduler
 
 _WAITING, _ENDED = "QHWTSUM", "FXC"
@@ -14,7 +14,7 @@ _JOB_ID = r"^\d+(?:\[\d*\])?(?:\.[\w.-]+)?$"
 
 
 class Pbs(Scheduler):
-    title, submitter, job_variable = "PBS", "qsub", "PBS_JOBID"
+    title, submitter, job_variable = SCHEDULER_TITLES["pbs"], "qsub", "PBS_JOBID"
     _SILENCE = ("cannot connect to server", "connection refused", "timed out", "end of file", "communication failure")
 
     def submit(self, script: Path, name: str, output: str, after: str | None) -> str:

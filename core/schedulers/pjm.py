@@ -4,7 +4,7 @@ import csv
 import re
 from pathlib import Path
 
-from ..queues import Ending, JobState
+from ..queues import SCHEDULER_TITLES, Ending, JobState
 from .base import NoAnswer, Scheduler
 
 _WAITING = ("ACC", "QUE", "RNA", "HLD", "SPP", "SPD", "RSM")
@@ -21,7 +21,7 @@ _HISTORY = ("-H", "day=30")
 
 
 class Pjm(Scheduler):
-    title, submitter, job_variable = "PJM", "pjsub", "PJM_JOBID"
+    title, submitter, job_variable = SCHEDULER_TITLES["pjm"], "pjsub", "PJM_JOBID"
     _SILENCE = ("daemon is not present", "no response from daemon", "timed out", "timeout")
 
     def submit(self, script: Path, name: str, output: str, after: str | None) -> str:

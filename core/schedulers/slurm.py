@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from ..queues import Ending, JobState, Node, Partition
+from ..queues import SCHEDULER_TITLES, Ending, JobState, Node, Partition
 from .base import NoAnswer, Scheduler
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT", "SUSPENDED")
@@ -23,7 +23,7 @@ _OUT_OF_SERVICE = re.compile("down|drain|drng|fail|inval|futr|unk")
 
 
 class Slurm(Scheduler):
-    title, submitter, job_variable = "Slurm", "sbatch", "SLURM_JOB_ID"
+    title, submitter, job_variable = SCHEDULER_TITLES["slurm"], "sbatch", "SLURM_JOB_ID"
     _SILENCE = ("unable to contact slurm controller", "socket timed out", "zero bytes were", "communication connection")
 
     def submit(self, script: Path, name: str, output: str, after: str | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..project import Project
+from ..stages.batches import inner_size
 from ..stages.job import read_json
 
 _MEGATRON_ROWS = 128  # it pads the vocabulary to a multiple of this, on each tensor-parallel rank
@@ -67,7 +68,7 @@ def shape_of(project: Project) -> Shape | None:
         hidden=model.hidden_size,
         heads=model.heads,
         kv_size=model.hidden_size // model.heads * (model.kv_heads or model.heads),
-        intermediate=model.intermediate_size or (3 if is_gated else 4) * model.hidden_size,
+        intermediate=inner_size(model.architecture, model.hidden_size, model.intermediate_size),
         vocabulary=rows,
         positions=model.context,
         is_gated=is_gated,

@@ -9,6 +9,11 @@ def largest_divisor(number: int, at_most: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, at_most)), 0, -1) if number % divisor == 0)
 
 
+def inner_size(architecture: str, hidden_size: int, stated: int) -> int:
+    """Of the feed-forward layer. `stated` is 0 for the architecture's usual one."""
+    return stated or (4 if architecture == "gpt2" else 3) * hidden_size
+
+
 def precision_for(capability: tuple[int, ...] | None) -> str:
     """For a GPU's compute capability, or None for the CPU. Tensor cores came with 7.0, and bf16 with 8.0."""
     if capability is None or capability < (7,):

@@ -9,6 +9,7 @@ from typing import Any, ContextManager
 import torch
 import transformers
 
+from ..batches import inner_size
 from .task import seed_from
 
 transformers.logging.disable_progress_bar()
@@ -19,6 +20,7 @@ _CONTEXT_WHEN_UNKNOWN = 1024
 
 def model_config(settings: dict[str, Any], about_tokenizer: dict[str, Any]) -> Any:
     hidden, heads = settings["hidden_size"], settings["heads"]
+    inner = inner_size(settings["architecture"], hidden, settings["intermediate_size"])
     common = {
         # Rows to spare keep the parameter count what the plan said, however few pieces a corpus gives.
         "vocab_size": max(settings["vocab_size"], about_tokenizer["size"]),
@@ -32,10 +34,9 @@ def model_config(settings: dict[str, Any], about_tokenizer: dict[str, Any]) -> A
     }
     if settings["architecture"] == "gpt2":
         no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        inner = settings["intermediate_size"] or 4 * hidden
         return transformers.GPT2Config(**common, **no_dropout, n_inner=inner, activation_function="gelu_pytorch_tanh")
     common.update(
-        intermediate_size=settings["intermediate_size"] or 3 * hidden,
+        intermediate_size=inner,
         num_key_value_heads=settings["kv_heads"] or heads,
         tie_word_embeddings=False,
     )
