@@ -3,8 +3,11 @@
 import contextlib
 import os
 import re
+import shutil
+import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,10 +15,12 @@ from pathlib import Path
 
 from .errors import UserError
 from .job_control import cancel, require_no_job, submit
-from .plans import Plan
-from .processes import own_command, own_group, start_time
+from .plans import Plan, require_no_secret
+from .portable.secrets import without_stand_ins
+from .portable.stop_requests import AT_ONCE, RUN_VARIABLE
+from .processes import is_alive, own_command, pid_space, start_detached, start_time
 from .runs import Run, Stage, Status, list_runs, runs_folder
-from .stopping import AT_ONCE, end_orphans, ending_lock, longest_stop
+from .stopping import end_orphans, ending_lock, longest_stop
 from .storage import require_writable, unused_path
 
 _POLL_WHILE_STOPPING = 5.0  # seconds between questions to a scheduler
@@ -23,12 +28,19 @@ _POLL_WHILE_STOPPING = 5.0  # seconds between questions to a scheduler
 
 def start_run(plan: Plan) -> Run:
     """Hand the plan to a detached supervisor or to its scheduler, and return at once."""
+    require_no_secret(plan)
     with _claim(plan):
         name = re.sub(r"[^\w-]+", "-", plan.name).strip("-")[:40] or "run"
         run = Run(unused_path(runs_folder() / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
         run.folder.mkdir(mode=0o700)
-        (run.folder / "logs").mkdir()
-        run.write_plan(plan)
+        try:
+            (run.folder / "logs").mkdir()
+            run.write_plan(plan)
+        except OSError as error:
+            shutil.rmtree(run.folder, ignore_errors=True)
+            raise UserError(
+                f"Cannot record a run in {runs_folder()}: {error.strerror}. Set TRAINWRIGHT_HOME to move the records."
+            ) from None
         _start(run, plan, [Stage(name=step.name) for step in plan.steps])
     return run
 
@@ -36,6 +48,7 @@ def start_run(plan: Plan) -> Run:
 def resume_run(run: Run) -> None:
     """Go on from the first stage that did not finish. A run that succeeded is left alone."""
     plan = run.plan()
+    require_writable(run.folder, "the run's records")
     with ending_lock(run):
         if run.is_scheduled:
             require_no_job(run)
@@ -50,6 +63,10 @@ def _resume(run: Run, plan: Plan) -> None:
             raise UserError(f"{run.id} is still running. `trainwright stop {run.id}` ends it.")
         if status.state == "succeeded":
             return
+        if [stage.name for stage in status.stages] != [step.name for step in plan.steps]:
+            raise UserError(f"{run.folder} is damaged: its state and its plan list different stages.")
+        for step in plan.steps if plan.kind == "command" else ():
+            without_stand_ins(step.argv, os.environ)
         run.stop_request.unlink(missing_ok=True)
         run.seen_mark.unlink(missing_ok=True)
         # A step with a test for "already done" is asked again: its inputs may have been mended since.
@@ -66,9 +83,7 @@ def stop_run(run: Run, *, at_once: bool = False) -> Status:
     """Ask the run to stop, and wait until it has. `at_once` leaves no time for a checkpoint."""
     status = run.status()
     if status.is_live or status.orphans:
-        # A file, not a signal: it works from another host, and cannot hit a stranger's process.
-        with run.stop_request.open("w" if at_once else "a") as request:
-            request.write(AT_ONCE if at_once else "")
+        _request_stop(run, status, at_once=at_once)
         if run.is_scheduled:
             cancel(run, even_running=at_once)
     deadline = time.monotonic() + longest_stop(run.plan().steps)
@@ -78,6 +93,17 @@ def stop_run(run: Run, *, at_once: bool = False) -> Status:
         with ending_lock(run):
             end_orphans(run)
     return run.status()
+
+
+def _request_stop(run: Run, status: Status, *, at_once: bool) -> None:
+    """By a file, which works from another host too. Where none can be written, by a signal to the supervisor."""
+    try:
+        with run.stop_request.open("w" if at_once else "a") as request:
+            request.write(AT_ONCE if at_once else "")
+    except OSError:
+        if sys.platform == "win32" or not (status.is_local and status.pid and is_alive(status.pid, status.pid_started)):
+            raise
+        os.kill(status.pid, signal.SIGTERM)
 
 
 def require_free(plan: Plan) -> None:
@@ -114,25 +140,24 @@ def _start(run: Run, plan: Plan, stages: list[Stage]) -> None:
 
 
 def _start_supervisor(run: Run, stages: list[Stage]) -> None:
+    # A run that another run's stage starts is not that one's to clear away.
+    variables = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
     with run.supervisor_log.open("ab") as log:
-        supervisor = subprocess.Popen(
-            own_command("core.supervisor", str(run.folder)),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            **own_group(),
-        )
+        command = own_command("core.supervisor", str(run.folder))
+        supervisor = start_detached(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables)
+    threading.Thread(target=supervisor.wait, daemon=True).start()  # leave no zombie under a long-lived wizard
     assert supervisor.stdin
-    # The supervisor waits for this pipe to close, so the state has one writer at a time.
+    # The supervisor waits for a word through this pipe, so the state has one writer at a time.
     with supervisor.stdin:
         run.heartbeat.touch()
         run.write_status(
             Status(
                 host=socket.gethostname(),
+                pid_space=pid_space(),
                 pid=supervisor.pid,
                 pid_started=start_time(supervisor.pid),
                 started=time.time(),
                 stages=stages,
             )
         )
-    threading.Thread(target=supervisor.wait, daemon=True).start()  # leave no zombie under a long-lived wizard
+        supervisor.stdin.write(b"go")

@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from .errors import UserError
 from .shell import Shell
 from .storage import read_record, write_record
+from .text import masked
 
 FACTS_VERSION = 1
 
@@ -301,7 +302,7 @@ class Facts(Struct, kw_only=True, frozen=True):
 
 def save_facts(facts: Facts, path: Path) -> None:
     try:
-        write_record(path, facts)
+        write_record(path, masked(to_builtins(facts)))
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from .errors import UserError
 from .job_records import Jobs, Submission, answers_for, read_jobs, write_jobs
 from .plans import Plan
+from .portable.files import write_whole
 from .runs import Run, Stage, Status
 from .schedulers import SCHEDULERS
 from .schedulers.base import NoAnswer, Rejected
-from .storage import write_whole
 
 _SECONDS_TO_LEAVE = 45.0  # a job's script has ended some time before the scheduler lets go of it
 _HURRIED_POLL_SECONDS = 2.0

@@ -1,13 +1,17 @@
 """A Plan is data: the commands and files of a build or a pipeline, to be shown, stored and then run."""
 
-from typing import Literal
+import json
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, to_builtins
 
+from .errors import UserError
+from .portable.secrets import STAND_IN, secret_variables
+from .portable.stop_requests import STOP_GRACE_SECONDS as STOP_GRACE_SECONDS
 from .shell import Shell, command_line, one_line_word
 
 PLAN_VERSION = 1
-STOP_GRACE_SECONDS = 30.0
+StageName = Annotated[str, Meta(pattern=r"\A[^/\\\x00]+\Z", max_length=200)]  # its log is named for it
 
 
 class File(Struct, kw_only=True, frozen=True):
@@ -17,7 +21,7 @@ class File(Struct, kw_only=True, frozen=True):
 
 
 class Step(Struct, kw_only=True, frozen=True):
-    name: str
+    name: StageName
     title: str
     argv: list[str]  # empty where writing its files is all that it does
     fallbacks: list[list[str]] = []  # tried in turn if `argv` fails
@@ -67,6 +71,20 @@ def as_script(plan: Plan) -> str:
     """The plan as a script: for its scheduler, for sh, or for cmd on Windows."""
     from .scripts import cmd_script, sh_script
 
+    require_no_secret(plan)
     if plan.scripts:
         return plan.scripts[-1].text()
-    return cmd_script(plan) if plan.for_windows else sh_script(plan)
+    # A stand-in's braces have put it inside quotes.
+    script, variable = (cmd_script(plan), r"%\1%") if plan.for_windows else (sh_script(plan), r"""'"$\1"'""")
+    return STAND_IN.sub(variable, script) if plan.kind == "command" else script
+
+
+def require_no_secret(plan: Plan) -> None:
+    """A plan is stored and shown, so it must not have taken a secret from the environment, as through --set."""
+    text = json.dumps(to_builtins(plan), ensure_ascii=False)
+    for name, value in secret_variables().items():
+        if json.dumps(value, ensure_ascii=False)[1:-1] in text:
+            raise UserError(
+                f"The settings hold the value of {name}, which is secret and would be stored. "
+                "Leave it out: the job gets it from your environment."
+            )

@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -26,6 +28,16 @@ def own_group() -> dict[str, Any]:
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
     return {"start_new_session": True}
+
+
+def start_detached(argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """A child that outlives the terminal."""
+    if sys.platform == "win32":
+        # OpenSSH and some editors put a session in a job, and kill that as they close. Not every job may be left.
+        with contextlib.suppress(PermissionError):
+            flags = own_group()["creationflags"] | subprocess.CREATE_BREAKAWAY_FROM_JOB
+            return subprocess.Popen(argv, creationflags=flags, **options)
+    return subprocess.Popen(argv, **own_group(), **options)
 
 
 def capture(
@@ -56,8 +68,13 @@ def _end_captured_children() -> None:
         end_group(child.pid, force=True)
 
 
-def end_group(pid: int, *, force: bool) -> None:
-    """Signal a child that was started with `own_group`, and what it started."""
+def end_group(pid: int, *, force: bool, started: float | None = None) -> None:
+    """Signal a child that was started with `own_group`, and what it started.
+
+    Give `started` unless it is a child that has not been waited for: its pid may have gone to a stranger.
+    """
+    if started is not None and start_time(pid) is not None and not is_alive(pid, started):
+        return
     family: list[psutil.Process] = []
     if force or sys.platform == "win32":
         # Launchers such as torchrun put their workers in groups of their own.
@@ -100,6 +117,16 @@ def start_time(pid: int) -> float | None:
         return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
     except psutil.Error:
         return None
+
+
+@functools.cache
+def pid_space() -> str:
+    """On Linux, this boot and this container: elsewhere, a pid and its start time mean some other process."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return ""
 
 
 def is_alive(pid: int | None, started: float | None) -> bool:

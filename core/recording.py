@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
+from .portable.files import write_whole
 from .processes import own_command, own_group
 from .runs import Run
 from .samples import SAMPLES_VERSION, Sample
-from .storage import write_whole
 
 MOST_BYTES = 8 << 20
 _FIRST_SECONDS = 2.0  # a shorter run is not worth a process

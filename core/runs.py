@@ -3,22 +3,27 @@
 import contextlib
 import os
 import socket
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+import psutil
+from msgspec import Meta, Struct
 
 from .errors import UserError
 from .facts import Facts, load_facts
-from .plans import PLAN_VERSION, Plan
-from .processes import is_alive
+from .plans import PLAN_VERSION, Plan, StageName, Step
+from .portable.stop_requests import STOP_FILE
+from .processes import is_alive, pid_space
 from .queues import POLL_SECONDS, JobState
 from .storage import absolute, read_record, state_home, write_record
 
 STATE_VERSION = 1
 # Seen from another host, a supervisor that has been silent this long is gone. NFS can hide a write for a minute.
 _HEARTBEAT_PATIENCE = 120.0
+_MOST_CLOCK_ERROR = 86_400.0  # as of a clock in the wrong time zone
 
 # unknown: its scheduler does not answer.
 RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "lost", "unknown"]
@@ -26,26 +31,32 @@ RunState = Literal["queued", "running", "succeeded", "failed", "stopped", "lost"
 StageState = Literal["queued", "running", "succeeded", "skipped", "failed", "stopped", "cancelled", "lost"]
 
 
+# Bounded, so that a damaged number is refused as it is read. To kill(), a pid below 1 means many processes.
+_Pid = Annotated[int, Meta(ge=1, lt=1 << 31)]
+_Time = Annotated[float, Meta(ge=0, lt=1 << 34)]
+
+
 class Stage(Struct, kw_only=True):
-    name: str
+    name: StageName
     state: StageState = "queued"
-    pid: int | None = None
+    pid: _Pid | None = None
     pid_started: float | None = None
     exit_code: int | None = None
-    started: float | None = None
-    ended: float | None = None
-    log_offset: int = 0  # where the latest attempt begins in the log
+    started: _Time | None = None
+    ended: _Time | None = None
+    log_offset: Annotated[int, Meta(ge=0, lt=1 << 42)] = 0  # where the latest attempt begins in the log
 
 
 class Status(Struct, kw_only=True):
     version: int = STATE_VERSION
     state: RunState = "queued"
     host: str
-    pid: int | None = None  # of the supervisor
+    pid_space: str = ""
+    pid: _Pid | None = None  # of the supervisor
     pid_started: float | None = None
-    started: float
-    ended: float | None = None
-    stages: list[Stage]
+    started: _Time
+    ended: _Time | None = None
+    stages: Annotated[list[Stage], Meta(min_length=1)]
     # These three are for a run under a scheduler.
     is_out_of_time: bool = False  # it stopped itself before the time limit
     scheduler: str = ""
@@ -58,7 +69,8 @@ class Status(Struct, kw_only=True):
 
     @property
     def is_local(self) -> bool:
-        return not self.scheduler and self.host == socket.gethostname()
+        """A container may have its host's name, and does not see its processes."""
+        return not self.scheduler and self.host == socket.gethostname() and self.pid_space in ("", pid_space())
 
     @property
     def orphans(self) -> list[Stage]:
@@ -80,7 +92,7 @@ class Run(Struct, frozen=True):
 
     @property
     def stop_request(self) -> Path:
-        return self.folder / "stop"
+        return self.folder / STOP_FILE
 
     @property
     def supervisor_log(self) -> Path:
@@ -113,6 +125,11 @@ class Run(Struct, frozen=True):
 
     def plan(self) -> Plan:
         return read_record(self.folder / "plan.json", Plan, newest_version=PLAN_VERSION, what="a run's plan")
+
+    def step(self, name: str) -> Step:
+        if step := next((one for one in self.plan().steps if one.name == name), None):
+            return step
+        raise UserError(f"{self.folder} is damaged: its state has a stage called {name}, and its plan has none.")
 
     def write_plan(self, plan: Plan) -> None:
         write_record(self.folder / "plan.json", plan)
@@ -151,24 +168,32 @@ class Run(Struct, frozen=True):
         if status.is_local:
             return is_alive(status.pid, status.pid_started)
         try:
-            return time.time() - self.heartbeat.stat().st_mtime < _HEARTBEAT_PATIENCE
+            beat = self.heartbeat.stat().st_mtime
         except OSError:
             return False
+        if status.host == socket.gethostname() and beat < psutil.boot_time():
+            return False
+        silence = time.time() - beat
+        if _HEARTBEAT_PATIENCE < abs(silence) < _MOST_CLOCK_ERROR:
+            # The file server's clock stamped it, and ours may differ.
+            with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self.folder) as fresh:
+                silence = os.fstat(fresh.fileno()).st_mtime - beat
+        return silence < _HEARTBEAT_PATIENCE
 
 
 def runs_folder() -> Path:
     return state_home() / "runs"
 
 
-def list_runs() -> list[tuple[Run, Status]]:
+def list_runs(on_damage: Callable[[UserError], object] = lambda _: None) -> list[tuple[Run, Status]]:
     """Every readable run, newest first."""
     runs = []
     for state_file in runs_folder().glob("*/state.json"):
         run = Run(state_file.parent)
         try:
             runs.append((run, run.status()))
-        except UserError:
-            continue  # `find_run` names the damage for whoever asks about this one
+        except UserError as damage:
+            on_damage(damage)
     return sorted(runs, key=lambda pair: pair[1].started, reverse=True)
 
 

@@ -2,17 +2,16 @@
 
 import contextlib
 import os
+import sys
 import time
 
 import psutil
 
 from .plans import Step
+from .portable.stop_requests import AT_ONCE, RUN_VARIABLE, stop_request, tell_listeners
 from .processes import end_group, is_alive
-from .runs import Run, Stage
+from .runs import Run, Stage, Status
 
-# Every process of a run inherits it, even a rank that its launcher has put in a session of its own.
-RUN_VARIABLE = "TRAINWRIGHT_RUN"
-AT_ONCE = "now"  # in the stop request
 _FINISHING_SECONDS = 600.0
 _SWEEP_SECONDS = 10.0
 _CLOCK_SLACK_SECONDS = 5.0
@@ -22,19 +21,22 @@ class Ending:
     """Call `push` until the stage has gone: it sends SIGTERM, and SIGKILL once the step's time to stop is up."""
 
     def __init__(self, run: Run, step: Step, stage: Stage) -> None:
-        self._run, self._step, self._pid = run, step, stage.pid
+        self._run, self._step, self._stage = run, step, stage
         self._ask_at = time.monotonic() + _FINISHING_SECONDS * _is_finishing(run, step, stage)
         self._kill_at: float | None = None
 
     def push(self) -> None:
-        if not self._pid:
-            return
         now = time.monotonic()
-        if _is_hurried(self._run) or (self._kill_at is not None and now > self._kill_at):
-            end_group(self._pid, force=True)
+        if stop_request(self._run.folder) == AT_ONCE or (self._kill_at is not None and now > self._kill_at):
+            self._signal(force=True)
         elif self._kill_at is None and now >= self._ask_at:
-            end_group(self._pid, force=False)
+            if not (sys.platform == "win32" and tell_listeners(self._run.folder)):
+                self._signal(force=False)
             self._kill_at = now + self._step.stop_seconds
+
+    def _signal(self, *, force: bool) -> None:
+        if self._stage.pid:
+            end_group(self._stage.pid, force=force, started=self._stage.pid_started)
 
 
 def longest_stop(steps: list[Step]) -> float:
@@ -42,13 +44,6 @@ def longest_stop(steps: list[Step]) -> float:
     return _SWEEP_SECONDS + max(
         (one.stop_seconds + _FINISHING_SECONDS * bool(one.finishes_after) for one in steps), default=0
     )
-
-
-def _is_hurried(run: Run) -> bool:
-    try:
-        return run.stop_request.read_bytes() == AT_ONCE.encode()
-    except OSError:
-        return False
 
 
 def _is_finishing(run: Run, step: Step, stage: Stage) -> bool:
@@ -60,19 +55,18 @@ def _is_finishing(run: Run, step: Step, stage: Stage) -> bool:
     return False
 
 
-def sweep(run: Run) -> None:
+def sweep(run: Run, status: Status) -> None:
     """Kill whatever the run's stages have left behind."""
     deadline = time.monotonic() + _SWEEP_SECONDS
-    while (left := _processes_of(run)) and time.monotonic() < deadline:
+    while (left := _processes_of(run, status.started - _CLOCK_SLACK_SECONDS)) and time.monotonic() < deadline:
         for process in left:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)
 
 
-def _processes_of(run: Run) -> list[psutil.Process]:
+def _processes_of(run: Run, since: float) -> list[psutil.Process]:
     found, folder = [], os.path.realpath(run.folder)
-    since = run.status().started - _CLOCK_SLACK_SECONDS
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             # What is older than the run is not its own, and is not looked into.
@@ -94,11 +88,10 @@ def end_orphans(run: Run) -> None:
     status = run.status()
     if status.state != "lost" or not status.is_local:
         return
-    steps = {step.name: step for step in run.plan().steps}
     for stage in status.orphans:
-        ending = Ending(run, steps[stage.name], stage)
-        deadline = time.monotonic() + longest_stop([steps[stage.name]])
+        step = run.step(stage.name)
+        ending, deadline = Ending(run, step, stage), time.monotonic() + longest_stop([step])
         while is_alive(stage.pid, stage.pid_started) and time.monotonic() < deadline:
             ending.push()
             time.sleep(0.1)
-    sweep(run)
+    sweep(run, status)

@@ -1,23 +1,18 @@
 """Where state lives, and how versioned records reach the disk whole."""
 
-import contextlib
 import json
 import os
-import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from .errors import UserError
+from .portable.files import patiently, write_whole
 
 Record = TypeVar("Record")
-Result = TypeVar("Result")
 
-_TRIES_ON_WINDOWS = 100
 RECORD_LIMIT_BYTES = 16 << 20
 
 
@@ -69,31 +64,9 @@ def write_record(path: Path, record: object) -> None:
     write_whole(path, json.dumps(msgspec.to_builtins(record), indent=1).encode() + b"\n")
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        _patiently(lambda: os.replace(partial, path))
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _patiently(action: Callable[[], Result]) -> Result:
-    """Windows refuses to replace a file that someone is reading, and to open one that is being replaced."""
-    for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
-        with contextlib.suppress(PermissionError):
-            return action()
-        time.sleep(0.02)
-    return action()
-
-
 def read_record(path: Path, kind: type[Record], *, newest_version: int, what: str) -> Record:
     try:
-        with _patiently(lambda: path.open("rb")) as file:
+        with patiently(lambda: path.open("rb")) as file:
             content = file.read(RECORD_LIMIT_BYTES + 1)
         if len(content) > RECORD_LIMIT_BYTES:
             raise ValueError(f"it is over {RECORD_LIMIT_BYTES >> 20} MiB")

@@ -16,12 +16,14 @@ from .errors import UserError, describe_os_error
 from .facts import save_facts
 from .observe.limits import oom_kills
 from .plans import Step
+from .portable.files import write_whole
+from .portable.secrets import without_stand_ins
+from .portable.stop_requests import RUN_VARIABLE, tell_listeners
 from .processes import end_group, environment_for, own_command, own_group, signal_name, start_time
 from .pythons import find_python
 from .recording import record_samples
 from .runs import Run, Stage, StageState
-from .stopping import RUN_VARIABLE, Ending, sweep
-from .storage import write_whole
+from .stopping import Ending, sweep
 
 _POLL_SECONDS = 0.2
 _HEARTBEAT_SECONDS = 5.0
@@ -38,7 +40,7 @@ class _Supervisor:
         self._run = run
         self._plan = run.plan()
         self._status = run.status()
-        self._signalled = False
+        self._signalled, self._is_saved = False, True
         self._lock: int | None = None
         self._reserve = run.folder / ".reserve"  # given up when the disk fills, so that the end can be recorded
         self._last_beat = 0.0
@@ -63,8 +65,9 @@ class _Supervisor:
                 continue
             stage.state, stage.started = "running", time.time()
             stage.state, stage.ended = self._run_step(step, stage), time.time()
+            if stage.state == "stopped":
+                sweep(self._run, status)
             if stage.state == "failed" or stage.state == "stopped":
-                sweep(self._run)
                 status.state = stage.state
         if status.state == "running":
             status.state = "succeeded"
@@ -74,7 +77,7 @@ class _Supervisor:
         self._save()
 
     def _run_step(self, step: Step, stage: Stage) -> StageState:
-        with self._run.log(step.name).open("ab", buffering=0) as log:
+        with self._open_log(step) as log:
             stage.log_offset = log.tell()
             try:
                 self._lock_environment()
@@ -100,7 +103,7 @@ class _Supervisor:
                     return "succeeded"
                 if self._must_stop():
                     return "stopped"
-            sweep(self._run)
+            sweep(self._run, self._status)
             if full := self._full_folder():
                 self._free_reserve()
                 _note(log, f"error: No space left on device, in {full}")
@@ -111,6 +114,12 @@ class _Supervisor:
                 _note(log, f"the kernel's OOM killer ended a process just before {step.name} failed")
             self._save_facts(step)
             return "failed"
+
+    def _open_log(self, step: Step) -> BinaryIO:
+        try:
+            return self._run.log(step.name).open("ab", buffering=0)
+        except OSError:  # a state folder that has become read-only is no reason to end the training
+            return open(os.devnull, "ab", buffering=0)
 
     def _full_folder(self) -> str | None:
         """On a full disk, a stage may be unable to say why it fails."""
@@ -146,9 +155,10 @@ class _Supervisor:
         }
 
     def _run_command(self, argv: list[str], step: Step, stage: Stage, log: BinaryIO) -> int:
+        tell_listeners(self._run.folder)  # the marks of any that were killed
         try:
             child = subprocess.Popen(
-                argv,
+                without_stand_ins(argv, os.environ) if self._plan.kind == "command" else argv,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -156,8 +166,11 @@ class _Supervisor:
                 env=self._environment(step),
                 **own_group(),
             )
-        except OSError as error:
-            _note(log, f"error: cannot start {step.name}: {describe_os_error(error)}")
+        except (OSError, ValueError, UserError) as error:
+            _note(
+                log,
+                f"error: cannot start {step.name}: {describe_os_error(error) if isinstance(error, OSError) else error}",
+            )
             return _CANNOT_START
         stage.pid, stage.pid_started = child.pid, start_time(child.pid)
         self._save()
@@ -169,7 +182,7 @@ class _Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 exit_code = child.wait(_POLL_SECONDS)
                 if ending or exit_code:
-                    end_group(child.pid, force=True)  # whatever it left behind
+                    end_group(child.pid, force=True, started=stage.pid_started or -1)  # whatever it left behind
                 return exit_code
             self._beat()
             if self._must_stop():
@@ -204,11 +217,26 @@ class _Supervisor:
                 self._oom_kills, self._last_oom_kill = kills, self._last_beat
             with contextlib.suppress(OSError):
                 self._run.heartbeat.touch()
+            self._mend_records()
+
+    def _mend_records(self) -> None:
+        """Without them the run could be neither seen nor stopped."""
+        try:
+            self._run.plan()
+            self._run.stored_status()
+        except UserError:
+            self._is_saved = False
+            with contextlib.suppress(OSError):
+                self._run.write_plan(self._plan)
+        if not self._is_saved:
+            self._save()
 
     def _save(self) -> None:
         # A full state folder is no reason to end the training; the next save may work.
+        self._is_saved = False
         with contextlib.suppress(OSError):
             self._run.write_status(self._status)
+            self._is_saved = True
 
 
 def _write_files(step: Step) -> None:
@@ -223,7 +251,8 @@ def _note(log: BinaryIO, message: str) -> None:
 
 
 def main(folder: str) -> None:
-    sys.stdin.buffer.read()  # returns when the launcher has written the first state
+    if not sys.stdin.buffer.read():  # the launcher has died, or failed, before it wrote the first state
+        return
     guard = subprocess.Popen(own_command("core.guard", folder), stdin=subprocess.PIPE, **own_group())
     _Supervisor(Run(Path(folder))).supervise()
     guard.kill()  # not reached after a crash, which the guard then clears up

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
+
+from .portable.secrets import MASK, hide_secrets
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,8 +24,17 @@ def last_drawn(line: str) -> str:
 
 
 def mask_passwords(text: str) -> str:
-    """Hide the password in `://user:password@`, and the whole of a lone token."""
-    return _URL_CREDENTIALS.sub(r"://\1****@", text)
+    """Hide the environment's secrets, the password in `://user:password@`, and the whole of a lone token there."""
+    return _URL_CREDENTIALS.sub(rf"://\1{MASK}@", hide_secrets(text))
+
+
+def masked(data: Any) -> Any:
+    """`mask_passwords`, through JSON's lists and objects."""
+    if isinstance(data, dict):
+        return {key: masked(item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [masked(item) for item in data]
+    return mask_passwords(data) if isinstance(data, str) else data
 
 
 def format_bytes(count: float) -> str:

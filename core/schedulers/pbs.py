@@ -4,12 +4,14 @@ import getpass
 import re
 from pathlib import Path
 
+from ..portable.secrets import STAND_IN, secret_variables
 from ..queues import SCHEDULER_TITLES, Ending, JobState
 from .base import NoAnswer, Scheduler
 
 _WAITING, _ENDED = "QHWTSUM", "FXC"
 # Exit_status: negative where PBS itself ended the job, and 256 plus the number of a signal.
 _ENDINGS: dict[int, Ending] = {0: "completed", -29: "time-limit", -27: "memory", -26: "memory", -14: "node-failure"}
+_TRAINING_VARIABLES = ("HF_", "HUGGING_FACE_", "WANDB_")
 _JOB_ID = r"^\d+(?:\[\d*\])?(?:\.[\w.-]+)?$"
 
 
@@ -19,7 +21,7 @@ class Pbs(Scheduler):
 
     def submit(self, script: Path, name: str, output: str, after: str | None) -> str:
         waiting = ["-W", f"depend=afterok:{after}"] if after else []
-        printed = self._submitted(["qsub", "-N", name, "-o", output, *waiting], script)
+        printed = self._submitted(["qsub", "-N", name, "-o", output, *waiting, *_handing_over(script)], script)
         if job := re.search(_JOB_ID, printed, re.MULTILINE):
             return job[0]
         raise NoAnswer(printed)
@@ -55,6 +57,13 @@ class Pbs(Scheduler):
 
     def cancel(self, job: str) -> None:
         self._ask(["qdel", job])
+
+
+def _handing_over(script: Path) -> list[str]:
+    """PBS passes on only the variables named, and keeps them with the job, so name only the secrets it needs."""
+    named = STAND_IN.findall(script.read_text(encoding="utf-8", errors="replace"))
+    names = [name for name in secret_variables() if name in named or name.startswith(_TRAINING_VARIABLES)]
+    return ["-v", ",".join(sorted(names))] if names else []
 
 
 def _ending(fields: dict[str, str]) -> Ending:

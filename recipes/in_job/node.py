@@ -12,8 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ...core.portable.stop_requests import RUN_VARIABLE, on_signal
 from ..stages.placeholders import NODE, WORLD, world_info
-from ..stages.ranks import on_stop, write_to_the_log
+from ..stages.ranks import write_to_the_log
 from ..stages.run_megatron import ranks_under
 from .probe import node_number
 from .sampler import sampling
@@ -34,10 +35,10 @@ def main(command: list[str]) -> int:
         child = subprocess.Popen([{NODE: node, WORLD: world_info(os.environ)}.get(word, word) for word in command])
     except OSError as error:
         sys.exit(f"trainwright: error: cannot start {command[0]}: {error.strerror}")
-    run = os.environ.get("TRAINWRIGHT_RUN")
+    run = os.environ.get(RUN_VARIABLE)
     flag = Path(run, STOPPING) if run and "--rank" not in command else None  # our own ranks have a flag of theirs
     is_stopping = False
-    with sampling(node != "0"), on_stop(lambda: None):
+    with sampling(node != "0"), on_signal(lambda: None):
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 exit_code = child.wait(max(_POLL_SECONDS, int(nodes) / _POLLS_A_SECOND))

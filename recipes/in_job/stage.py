@@ -17,15 +17,23 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ...core.errors import UserError
+from ...core.portable.secrets import without_stand_ins
+from ...core.portable.stop_requests import (
+    AT_ONCE,
+    RUN_VARIABLE,
+    SECONDS_TO_SAVE,
+    STOP_GRACE_SECONDS,
+    on_signal,
+    stop_request,
+)
 from ..stages.job import STOPPED, read_json, write_json
 from ..stages.placeholders import LAUNCH, OPEN_MPI, filled, free_port
-from ..stages.ranks import on_stop
 from ..stages.runner import main as run_stage
 from .node import STOPPING
 from .sampler import sampling
 
 _POLL_SECONDS = 1.0
-_GRACE_SECONDS = {False: 30.0, True: 600.0}  # by whether the stage saves
 _SCHEDULERS_OWN_SIGNAL_SECONDS = 5.0  # it signals the stage itself, and a second signal may cut a save short
 _CANNOT_START = 127
 _UNBUFFERED_UTF8 = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
@@ -54,7 +62,7 @@ class _Record:
 
 
 def main(arguments: list[str]) -> int:
-    run = Path(os.environ["TRAINWRIGHT_RUN"]) if os.environ.get("TRAINWRIGHT_RUN") else None
+    run = Path(os.environ[RUN_VARIABLE]) if os.environ.get(RUN_VARIABLE) else None
     name, saves = arguments[0], arguments[1:2] == ["--saves"]
     argv, record = arguments[1 + saves :], _Record(run, name)
     if run and not (run / "state.json").exists():
@@ -64,7 +72,7 @@ def main(arguments: list[str]) -> int:
     if name == "--hand-over":
         record.save("queued")
         return 0
-    if run and (run / "stop").exists():
+    if run and stop_request(run) is not None:
         record.save("stopped")
         return STOPPED
     log = run / "logs" / f"{name}.log" if run else None
@@ -103,9 +111,11 @@ def _supervise(argv: list[str], run: Path | None, log: Path | None, *, saves: bo
     with open(log or sys.stdout.fileno(), "ab", closefd=bool(log)) as output:
         try:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            command = command if is_ours else without_stand_ins(command, environment)
             child = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
-        except OSError as error:
-            output.write(os.fsencode(f"trainwright: error: cannot start {argv[0]}: {error.strerror}\n"))
+        except (OSError, UserError) as error:
+            reason = getattr(error, "strerror", error)
+            output.write(os.fsencode(f"trainwright: error: cannot start {argv[0]}: {reason}\n"))
             return _CANNOT_START, ""
         # Its nodes see the flag, and a signal would make srun kill them.
         why = _wait(child, run, saves=saves, may_signal=not (run and is_spread))
@@ -119,31 +129,24 @@ def _wait(child: subprocess.Popen[bytes], run: Path | None, *, saves: bool, may_
     signals: list[float] = []
     why, kill_at = "", math.inf
     save_at = float(os.environ.get("TRAINWRIGHT_SAVE_AT", "inf")) if saves else math.inf
-    with on_stop(lambda: signals.append(time.time())):
+    with on_signal(lambda: signals.append(time.time())):
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
                 return "signal" if signals and why != "asked" else why
-            request, now = _stop_request(run), time.time()
+            request, now = stop_request(run) if run else None, time.time()
             is_signalled = bool(signals) and now > signals[0] + _SCHEDULERS_OWN_SIGNAL_SECONDS
             reasons = {"asked": request is not None, "signal": is_signalled, "time": now > save_at}
             if not why and (why := next((name for name, holds in reasons.items() if holds), "")):
-                kill_at = now + _GRACE_SECONDS[saves]
+                kill_at = now + (SECONDS_TO_SAVE if saves else STOP_GRACE_SECONDS)
                 with contextlib.suppress(OSError):
                     if may_signal:
                         os.killpg(child.pid, signal.SIGTERM)
                     if run:
                         (run / STOPPING).touch()
-            if request == "now" or now > kill_at:
+            if request == AT_ONCE or now > kill_at:
                 with contextlib.suppress(OSError):
                     os.killpg(child.pid, signal.SIGKILL)
-
-
-def _stop_request(run: Path | None) -> str | None:
-    try:
-        return (run / "stop").read_text() if run else None
-    except OSError:
-        return None
 
 
 def _may_requeue(why: str) -> bool:
@@ -152,6 +155,6 @@ def _may_requeue(why: str) -> bool:
 
 
 def _requeue() -> bool:
-    with on_stop(lambda: None), contextlib.suppress(OSError):  # Slurm signals the job at once
+    with on_signal(lambda: None), contextlib.suppress(OSError):  # Slurm signals the job at once
         return subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]) <= 0
     return False

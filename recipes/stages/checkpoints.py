@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ...core.portable.files import patiently
 from .job import read_json, write_json
 
 CHECKPOINT_VERSION = 1
@@ -61,7 +62,7 @@ def seal(partial: Path, checkpoint: Path, layout: str) -> None:
     sizes: dict[str, Any] = {file.relative_to(partial).as_posix(): file.stat().st_size for file in flush(partial)}
     write_json(partial / _COMPLETE, {"version": CHECKPOINT_VERSION, "layout": layout, "files": sizes})
     shutil.rmtree(checkpoint, ignore_errors=True)  # a damaged one, or training would have gone on from it
-    partial.rename(checkpoint)
+    patiently(lambda: partial.rename(checkpoint))
 
 
 def flush(folder: Path) -> list[Path]:

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...core.portable.files import write_whole
+
 STOPPED = 143  # the exit code of a process that SIGTERM has ended
 _SECONDS_BETWEEN_REPORTS = 15.0
 
@@ -52,15 +54,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any], *, readable: bool = False) -> None:
     """Whole or not at all. `readable` leaves Japanese as it is."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(json.dumps(content, indent=1, ensure_ascii=not readable) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    text = json.dumps(content, indent=1, ensure_ascii=not readable) + "\n"
+    write_whole(path, text.encode(errors="backslashreplace"))
 
 
 def usable_cpus() -> int:

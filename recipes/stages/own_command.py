@@ -8,8 +8,9 @@ import subprocess
 import sys
 
 from ...core.errors import UserError
+from ...core.portable.stop_requests import on_signal
 from .job import STOPPED, Job
-from .ranks import exit_as, on_stop
+from .ranks import exit_as
 
 
 def run(job: Job) -> None:
@@ -18,7 +19,7 @@ def run(job: Job) -> None:
     variables = {f"TRAINWRIGHT_{name.upper()}": place for name, place in places.items()}
     stops: list[bool] = []
     # It shares this process's group, so it gets the signal too, and may take its time.
-    with on_stop(lambda: stops.append(True)):
+    with on_signal(lambda: stops.append(True)):
         try:
             exit_code = subprocess.call(argv, env={**os.environ, **variables}, cwd=job.output.parent)
         except OSError as error:

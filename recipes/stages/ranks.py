@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable
 
 from ...core.errors import UserError
+from ...core.portable.stop_requests import on_stop
 from .job import STOPPED, Job, usable_cpus, write_json
 from .placeholders import LAUNCH, OPEN_MPI, filled, free_port
 
@@ -79,16 +80,6 @@ def exit_as(exit_code: int, program: str) -> None:
         print(f"trainwright: {os.path.basename(program)} was killed by {signal.Signals(-exit_code).name}")
     if exit_code:
         sys.exit(exit_code if exit_code > 0 else 128 - exit_code)
-
-
-@contextlib.contextmanager
-def on_stop(action: Callable[[], object]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda *_: action()) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def write_to_the_log() -> None:

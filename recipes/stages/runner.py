@@ -63,12 +63,13 @@ def _run(job: Job) -> None:
     for stage in upstream(name, settings):
         if not read_stamp(job.output / stage).get("finished"):
             raise UserError(f"{name} needs the output of {stage}, which has not finished. Run that first.")
-    if not is_unchanged(name, settings, job.output):
-        _bring_back(job)
+    is_new = not is_unchanged(name, settings, job.output)
+    if is_new and _bring_back(job):
         if is_done(name, settings, job.output):
             return
+        is_new = False
     stamp = read_stamp(folder)
-    if not is_unchanged(name, settings, job.output):
+    if is_new:
         stamp = {"id": uuid.uuid4().hex, "inputs": inputs_of(name, settings, job.output)}
         stamp["begun_afresh"] = settings.get("afresh")
         _set_aside(folder, "As asked, it starts afresh" if settings.get("afresh") else "The inputs have changed")
@@ -80,7 +81,7 @@ def _run(job: Job) -> None:
     write_stamp(folder, {**stamp, "id": content_id or stamp["id"], "finished": True, "made": made})
 
 
-def _bring_back(job: Job) -> None:
+def _bring_back(job: Job) -> bool:
     """Undoing a change, or a short trial, must not cost days of training."""
     named = re.compile(rf"{re.escape(job.name)}-\d{{8}}-\d{{6}}-\d+")
     for kept in sorted((one for one in job.output.glob("previous/*") if named.fullmatch(one.name)), reverse=True):
@@ -89,7 +90,8 @@ def _bring_back(job: Job) -> None:
             shutil.rmtree(job.folder, ignore_errors=True)  # if it is still there, it holds only a stamp
             kept.rename(job.folder)
             print(f"These inputs were used before, so their output comes back from {kept}")
-            return
+            return True
+    return False
 
 
 def _set_aside(folder: Path, reason: str) -> None:
@@ -105,12 +107,20 @@ def _sole_writer(output: Path) -> Iterator[None]:
     """The supervisor keeps apart the runs that it knows. This is for another user's, or a script's."""
     output.mkdir(parents=True, exist_ok=True)
     with (output / ".lock").open("a") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):  # any other: this file system has no locks
-                    raise UserError(f"Another run is writing to {output}. Wait for it, or stop it.") from None
+        try:
+            _lock(lock.fileno())
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):  # any other: this file system has no locks
+                raise UserError(f"Another run is writing to {output}. Wait for it, or stop it.") from None
         yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

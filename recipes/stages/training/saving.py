@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from ....core.errors import UserError
+from ....core.portable.files import patiently
 from ..checkpoints import PARTIAL, flush, prune, seal
 from ..job import Job
 from .world import World
@@ -41,7 +42,7 @@ class Saver:
             if self._world.is_first:
                 self._add_tokenizer(self._partial)
                 flush(self._partial)
-                self._partial.rename(self._job.folder / "model")
+                patiently(lambda: self._partial.rename(self._job.folder / "model"))
         self._world.say(f"The model is in {self._job.folder / 'model'}")
 
     @contextlib.contextmanager

@@ -1,0 +1,36 @@
+"""Files that are whole or absent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Callable, TypeVar
+
+Result = TypeVar("Result")
+
+_TRIES_ON_WINDOWS = 100
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        patiently(lambda: os.replace(partial, path))
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def patiently(action: Callable[[], Result]) -> Result:
+    """Windows refuses to move what someone, such as a virus scanner, is reading, and to open what is being moved."""
+    for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(0.02)
+    return action()
