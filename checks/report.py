@@ -58,8 +58,12 @@ def _block(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
+def without_secrets(text: str) -> str:
+    return _EMAIL.sub("<email>", _NAMED_SECRET.sub(r"\1****", _TOKEN.sub("****", mask_passwords(text))))
+
+
 def redact(text: str, facts: Facts) -> str:
-    text = _EMAIL.sub("<email>", _NAMED_SECRET.sub(r"\1****", _TOKEN.sub("****", mask_passwords(text))))
+    text = without_secrets(text)
     lines = _GPU_UUID.sub(r"\1-<uuid>", text).split("\n")
     # A version can look like an address.
     text = "\n".join(line if line.startswith("package ") else _ADDRESS.sub("<address>", line) for line in lines)

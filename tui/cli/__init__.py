@@ -7,8 +7,8 @@ import click
 
 from ... import __version__
 from ...core.errors import UserError, describe_os_error
-from . import building, diagnosing, explaining, projects, running, watching
-from .output import INTERRUPTED, WRONG_USE, at_terminal, json_option, print_json, tell
+from . import building, completion, diagnosing, explaining, projects, running, watching
+from .output import INTERRUPTED, OWN_FAULT, WRONG_USE, at_terminal, json_option, print_json, tell
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -20,6 +20,8 @@ def trainwright(context: click.Context, python: str | None, as_json: bool) -> in
     """Diagnose a machine, set it up, train a language model and watch it learn.
 
     With no command, this opens the wizard; without a terminal, it prints the doctor's report.
+
+    Example: trainwright doctor --python .venv
     """
     if context.invoked_subcommand:
         given = {name: value for name, value in (("python", python), ("as_json", as_json)) if value}
@@ -47,9 +49,11 @@ def wizard(context: click.Context, python: str | None, step: str | None, as_json
     return running.open_wizard(python=python, step=step)
 
 
-for _module in (diagnosing, explaining, building, projects, running, watching):
+for _module in (diagnosing, explaining, building, projects, running, watching, completion):
     for _command in _module.COMMANDS:
         trainwright.add_command(_command)
+for _command in (trainwright, *trainwright.commands.values()):
+    completion.add_completions(_command)
 
 
 def run_command_line(arguments: list[str]) -> int:
@@ -71,6 +75,10 @@ def run_command_line(arguments: list[str]) -> int:
         return 0
     except OSError as error:
         message, code = f"{describe_os_error(error)}.", WRONG_USE
+    except Exception as error:
+        from ..crashes import report_crash
+
+        message, code = report_crash(error), OWN_FAULT
     tell(f"trainwright: {message}")
     if "--json" in own:
         print_json({"error": message})

@@ -9,13 +9,13 @@ import click
 import msgspec
 
 from ...checks.findings import Finding, has_error
-from ...core.text import printable
+from ...core.text import mask_passwords, masked, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 SCHEMA = 1
-FINE, FOUND_ERROR, WRONG_USE, INTERRUPTED = 0, 1, 2, 130
+FINE, FOUND_ERROR, WRONG_USE, OWN_FAULT, INTERRUPTED = 0, 1, 2, 70, 130
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 python_option = click.option(
@@ -31,7 +31,7 @@ def at_terminal() -> bool:
 
 
 def print_json(fields: dict[str, Any]) -> None:
-    print(json.dumps(_spell_non_finite({"schema": SCHEMA, **msgspec.to_builtins(fields)}), indent=2))
+    print(json.dumps(_spell_non_finite({"schema": SCHEMA, **masked(msgspec.to_builtins(fields))}), indent=2))
 
 
 def print_no_run(state: str, python: str | None, findings: list[Finding], as_json: bool) -> None:
@@ -48,7 +48,7 @@ def _spell_non_finite(value: Any) -> Any:
 
 
 def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    print(mask_passwords(printable(message)), file=sys.stderr)
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -42,6 +42,7 @@ def open_wizard(
     from ...core.pythons import find_python
     from ...core.runs import list_runs
     from ..app import Wizard
+    from ..crashes import run_app
     from ..render import program
 
     app = Wizard(
@@ -52,7 +53,7 @@ def open_wizard(
         here=here,
         watch_options=watch_options,
     )
-    app.run()
+    run_app(app)
     for run, state in list_runs():
         if state.is_live:
             tell(
@@ -92,6 +93,7 @@ def run(
     Example: trainwright run my-model --python ~/.venvs/llm
     """
     from ...core.control import start_run
+    from ...core.portable.secrets import with_stand_ins
     from ..placing import command_plan
     from .following import follow, print_plan, report_status
 
@@ -103,7 +105,7 @@ def run(
         )
     changes, is_checked = (*changes, *cluster_changes(place)), not (force or dry_run)
     if command:
-        plan, findings = command_plan(command, python, changes, is_checked=is_checked)
+        plan, findings = command_plan(with_stand_ins(command), python, changes, is_checked=is_checked)
     else:
         from ...recipes.project import open_project
         from ..launching import project_plan
@@ -132,11 +134,14 @@ def _may_start(findings: list[Finding], python: str | None, as_json: bool, *, is
 @click.command()
 @json_option
 def runs(as_json: bool) -> int:
-    """List the runs, newest first."""
+    """List the runs, newest first.
+
+    Example: trainwright runs --json
+    """
     from ...core.runs import list_runs
     from ..render import run_line
 
-    found = list_runs()
+    found = list_runs(on_damage=lambda damage: tell(f"Left out: {damage}"))
     if as_json:
         rows = [
             {"run": one.id, "state": its.state, "folder": str(one.folder), "started": its.started} for one, its in found
@@ -154,7 +159,10 @@ def runs(as_json: bool) -> int:
 @_run_argument
 @json_option
 def status(name: str | None, as_json: bool) -> int:
-    """Show a run's stages, and why it failed if it did. RUN defaults to the live or newest one."""
+    """Show a run's stages, and why it failed if it did. RUN defaults to the live or newest one.
+
+    Example: trainwright status my-model
+    """
     from ...core.runs import find_run
     from .following import report_status
 
@@ -167,7 +175,10 @@ def status(name: str | None, as_json: bool) -> int:
 @click.option("--now", is_flag=True, help="Kill it, without waiting for a checkpoint.")
 @json_option
 def stop(name: str, now: bool, as_json: bool) -> int:
-    """Stop a run. Training ends its step and saves a checkpoint first."""
+    """Stop a run. Training ends its step and saves a checkpoint first.
+
+    Example: trainwright stop my-model
+    """
     from ...core.control import stop_run
     from ...core.runs import find_run
     from .following import report_status
@@ -183,7 +194,10 @@ def stop(name: str, now: bool, as_json: bool) -> int:
 @_detach_option
 @json_option
 def resume(name: str, detach: bool, as_json: bool) -> int:
-    """Go on with a stopped, failed or lost run, from its newest whole checkpoint."""
+    """Go on with a stopped, failed or lost run, from its newest whole checkpoint.
+
+    Example: trainwright resume my-model --detach
+    """
     from ...core.control import resume_run
     from ...core.runs import find_run
     from .following import follow, report_status

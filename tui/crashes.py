@@ -1,0 +1,58 @@
+"""An error that we did not foresee becomes one line, and a file to send with a bug report."""
+
+import contextlib
+import os
+import platform
+import sys
+import tempfile
+import time
+import traceback
+from typing import TYPE_CHECKING
+
+from .. import __version__
+from ..checks.report import without_secrets
+from ..core.storage import state_home
+from ..core.text import printable
+
+if TYPE_CHECKING:
+    from textual.app import App
+
+_LONGEST_MESSAGE = 200
+
+
+def report_crash(error: BaseException) -> str:
+    """Returns the line."""
+    said = without_secrets(printable(str(error))).strip().partition("\n")[0][:_LONGEST_MESSAGE]
+    line = f"This is a fault in trainwright itself ({type(error).__name__}{f': {said}' if said else ''})."
+    path = _write(_account(error))
+    return f"{line} Please report it, with the file {path}" if path else f"{line} No report file could be written."
+
+
+def run_app(app: "App[None]") -> None:
+    """Raises what ended the app. Textual would print it instead, with the values of its variables."""
+    app._print_error_renderables = lambda: None  # type: ignore[method-assign]
+    app.run()
+    if app._exception:
+        raise app._exception
+
+
+def _account(error: BaseException) -> str:
+    # No values of variables: any of them could be a secret, or the user's data.
+    parts = [
+        f"trainwright {__version__}, Python {platform.python_version()}, {platform.platform()}",
+        f"Arguments: {' '.join(sys.argv[1:])}",
+        "".join(traceback.format_exception(error)),
+    ]
+    text, home = without_secrets(printable("\n\n".join(parts))), os.path.expanduser("~")
+    return text.replace(home + os.sep, "~" + os.sep) if len(home) > 1 else text
+
+
+def _write(text: str) -> str | None:
+    for find_folder in (lambda: state_home() / "crashes", tempfile.gettempdir):
+        with contextlib.suppress(Exception):  # finding the state folder may be the very thing that failed
+            os.makedirs(folder := find_folder(), exist_ok=True)
+            descriptor, path = tempfile.mkstemp(".txt", time.strftime("trainwright-%Y%m%d-%H%M%S-"), folder)
+            with open(descriptor, "w", encoding="utf-8") as file:
+                file.write(text)
+            return str(path)
+    return None
