@@ -6,6 +6,8 @@ import re
 from msgspec.structs import replace
 
 from ..core.facts import Facts
+from ..core.shell import Shell
+from .commands import for_another_shell
 from .doctor import diagnose
 from .explain import Explanation
 from .findings import Finding, worst_first
@@ -25,8 +27,10 @@ _STACKS = {
 _NAMED_IN_TITLES = {"numpy", "protobuf", "pydantic", "torchvision", "accelerate", "triton", "deepspeed", "tokenizers"}
 
 
-def join_with_facts(explanation: Explanation, facts: Facts, *, with_other_problems: bool = False) -> list[Finding]:
-    """`with_other_problems` adds the rest of what the doctor finds wrong, after the log's own findings."""
+def join_with_facts(
+    explanation: Explanation, facts: Facts, *, shell: Shell = "sh", with_other_problems: bool = False
+) -> list[Finding]:
+    """`shell` is the reader's. `with_other_problems` adds the rest of what the doctor finds wrong."""
     findings, root = list(explanation.findings), explanation.root
     confirming = None
     if root and root.signature:
@@ -42,7 +46,7 @@ def join_with_facts(explanation: Explanation, facts: Facts, *, with_other_proble
     if with_other_problems:
         problems = (one for one in diagnose(facts) if one.severity in ("error", "warning"))
         findings += [one for one in problems if not (confirming and one.id == confirming.id)]
-    return worst_first(findings)
+    return for_another_shell(worst_first(findings), Situation(facts).host.shell, shell)
 
 
 def _other_python(root: Event, situation: Situation) -> str | None:

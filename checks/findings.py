@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 Severity = Literal["error", "warning", "info", "ok"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info", "ok")
@@ -45,6 +46,10 @@ class Fix(Struct, kw_only=True, frozen=True):
     summary: str
     commands: list[str] = []
     recipe: str | None = None
+
+    def __post_init__(self) -> None:
+        """An empty command is one that could not be written for the user's shell: see commands.py."""
+        force_setattr(self, "commands", list(filter(None, self.commands)))
 
 
 class Finding(Struct, kw_only=True, frozen=True):

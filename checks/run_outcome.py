@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from ..core.facts import Facts
 from ..core.logs import Log
 from ..core.plans import Plan
-from ..core.shell import Shell, command_line
+from ..core.shell import Shell
+from .commands import suggested
 from .explain import UNRECOGNISED, explain_in_full
 from .explain_here import join_with_facts
 from .findings import Evidence, Finding, Fix, has_error, seen
@@ -23,7 +24,7 @@ def explain_failed_stage(
     site: Iterable[Signature] = (),
 ) -> list[Finding]:
     explanation = explain_in_full([log], python=plan.python or "python", shell=shell, site=site, has_failed=True)
-    findings = join_with_facts(explanation, facts) if facts else explanation.findings
+    findings = join_with_facts(explanation, facts, shell=shell) if facts else explanation.findings
     if has_error(findings):
         return findings
     silent = Finding(
@@ -40,11 +41,11 @@ def explain_failed_stage(
 def explain_lost_run(run_id: str, host: str, orphan_pids: list[int], shell: Shell = "sh") -> Finding:
     resume = Fix(
         summary="Go on from the stage that was cut off.",
-        commands=[command_line(["trainwright", "resume", run_id], shell)],
+        commands=[suggested(["trainwright", "resume", run_id], shell)],
     )
     stop = Fix(
         summary="Its stage is still ending. This waits for that.",
-        commands=[command_line(["trainwright", "stop", run_id], shell)],
+        commands=[suggested(["trainwright", "stop", run_id], shell)],
     )
     return Finding(
         id="run.lost",

@@ -1,11 +1,14 @@
 """The Facts, with the questions that several checks ask of them."""
 
+import ntpath
+import posixpath
 from collections.abc import Callable, Iterable
 
 from packaging.version import InvalidVersion, Version
 
 from ..core.facts import Facts, Gpu, Host, TorchBuild, TorchRuntime, present
-from ..core.shell import command_line, set_variable, unset_variable
+from ..core.shell import unset_variable
+from .commands import from_sh, setting, suggested, with_python
 from .findings import Evidence, Finding, Fix, Severity, seen
 from .stacks import STACKS, infer_stack, is_installed
 
@@ -67,19 +70,28 @@ class Situation:
         amd_only = self.host.amd_gpu and not (self.gpus or self.host.nvidia_cards)
         return self.host.system == "Darwin" or amd_only or bool(self.torch and self.torch.hip)
 
+    def join(self, *parts: str) -> str:
+        """A path on that machine, which may be of another system than this one."""
+        return ntpath.join(*parts) if self.host.system == "Windows" else posixpath.join(*parts)
+
     def unset(self, name: str, summary: str = "") -> Fix:
         return Fix(summary=summary or f"Unset {name}.", commands=[unset_variable(name, self.host.shell)])
 
     def export(self, summary: str, **values: str) -> Fix:
-        return Fix(
-            summary=summary, commands=[set_variable(name, value, self.host.shell) for name, value in values.items()]
-        )
+        return Fix(summary=summary, commands=[setting(name, value, self.host.shell) for name, value in values.items()])
 
     def command(self, *argv: str) -> str:
-        return command_line(argv, self.host.shell)
+        return suggested(argv, self.host.shell)
+
+    def on_linux(self, *lines: str) -> list[str]:
+        """Lines of sh that no other system has."""
+        return [from_sh(line, self.host.shell) for line in lines if self.host.system not in ("Windows", "Darwin")]
+
+    def in_python(self, *arguments: str) -> str:
+        return with_python(self.python.executable if self.python else self.facts.target, arguments, self.host.shell)
 
     def pip(self, *arguments: str) -> str:
-        return self.command(self.python.executable if self.python else self.facts.target, "-m", "pip", *arguments)
+        return self.in_python("-m", "pip", *arguments)
 
     def reinstall(self, *arguments: str) -> str:
         """Without dependencies, so that torch stays as it is; without the cache, which may hold the same bad build."""

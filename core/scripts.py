@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable
+from functools import partial
 
 from .errors import UserError
 from .plans import File, Plan, Step, step_commands
@@ -12,18 +13,19 @@ from .shell import command_line, quote, set_variable
 _UNPACK = (
     "import os,sys;s,n,p=sys.argv[1:];t=open(s,encoding='utf-8').read().split('\\n::file '+n+'\\n')[1];"
     "os.makedirs(os.path.dirname(p),exist_ok=True);"
-    "open(p,'w',encoding='utf-8').write(''.join(x[3:]+'\\n' for x in t.split('\\n::end\\n')[0].split('\\n')))"
+    "open(p,'wb').write(''.join(x[3:]+'\\n' for x in t.split('\\n::end\\n')[0].split('\\n')).encode())"
 )
+_sh_word = partial(quote, shell="sh")
 
 
 def sh_script(plan: Plan) -> str:
-    lines = ["#!/bin/sh", *comment_lines("#", plan.title, *plan.notes), "set -e", command_line(["cd", plan.cwd])]
+    lines = ["#!/bin/sh", *comment_lines("#", plan.title, *plan.notes), "set -e", f"cd {_sh_word(plan.cwd)}"]
     for step in plan.steps:
         lines += ["", *comment_lines("#", step.title), *(line for file in step.files for line in here_document(file))]
-        settings = [set_variable(name, value) for name, value in step.env.items()]
-        settings += [command_line(["cd", step.cwd])] if step.cwd else []
-        done_test = [command_line(step.done_if)] if step.done_if else []
-        command = " ||\n    ".join([*done_test, *step_commands(step)])
+        settings = [set_variable(name, value, "sh") for name, value in step.env.items()]
+        settings += [f"cd {_sh_word(step.cwd)}"] if step.cwd else []
+        done_test = [command_line(step.done_if, "sh")] if step.done_if else []
+        command = " ||\n    ".join([*done_test, *step_commands(step, "sh")])
         if step.argv:
             lines += ["(", *(f"  {line}" for line in (*settings, command)), ")"] if settings else [command]
     return "\n".join([*lines, *comment_lines("#", plan.afterwards)]) + "\n"
@@ -33,7 +35,7 @@ def comment_lines(mark: str, *texts: str) -> list[str]:
     return [f"{mark} {line}" for text in texts for line in text.splitlines()]
 
 
-def here_document(file: File, word: Callable[[str], str] = quote) -> list[str]:
+def here_document(file: File, word: Callable[[str], str] = _sh_word) -> list[str]:
     end = "END"
     while end in file.text:
         end += "_"
@@ -79,6 +81,4 @@ def _batch_word(word: str, *, always_quote: bool = False) -> str:
         raise UserError(f"A cmd script cannot hold a line break, as in {word!r}.")
     if always_quote:
         return '"' + word.replace("%", "%%") + '"'
-    # Backslashes before a quote, the closing one too, would escape it.
-    doubled = re.sub(r'(\\+)(?="|$)', r"\1\1", word)
-    return word if quote(word, "cmd") == word else quote(doubled, "cmd").replace("%", "%%")
+    return quote(word, "cmd").replace("%", "%%")

@@ -1,31 +1,74 @@
-"""Write commands for a person to paste into their own shell."""
+"""Write commands for a person to paste. With no shell named, they are for the one that started us."""
 
+import contextlib
 import os
 import re
 import shlex
 import sys
+import unicodedata
 from collections.abc import Sequence
+from functools import cache
 from typing import Literal
 
 Shell = Literal["sh", "csh", "fish", "cmd", "powershell"]
+WINDOWS_SHELLS = ("cmd", "powershell")
 
-_PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
+_ON_WINDOWS: dict[str, Shell] = {"cmd": "cmd", "powershell": "powershell", "pwsh": "powershell", "bash": "sh"}
+# zsh, tcsh and fish expand a leading = or %. PowerShell cuts a word that begins with one dash at its dot or colon.
+_PLAIN = re.compile(r"(?![=%])[\w@%+=:,./-]+", re.ASCII)
+_PLAIN_ON_WINDOWS = re.compile(r"(?!-(?!-).*[.:])[\w+=:./\\-]+")
+# cmd expands %NAME%, and perhaps !NAME!, inside quotes too. PowerShell 5 hands a program a word with no escaping, so
+# that a quote in it, or a backslash before the closing one, ends it elsewhere; and it drops an empty word.
+_BEYOND_QUOTES = {"cmd": re.compile(r'["%]|!(?!=)'), "powershell": re.compile(r'"|\s.*\\\Z|\A\Z|\A--%\Z')}
+_UNSEEN = ("Cc", "Cf", "Cs", "Zl", "Zp")  # line breaks, escapes, and marks that reorder what is shown
 
 
 def users_shell() -> Shell:
     if sys.platform == "win32":
-        # cmd sets PROMPT for the programs that it starts; PowerShell does not.
-        return "cmd" if "PROMPT" in os.environ else "powershell"
+        # cmd sets PROMPT, but so it stays in a PowerShell that was started from cmd.
+        return _shell_above() or ("cmd" if "PROMPT" in os.environ else "powershell")
     name = os.path.basename(os.environ.get("SHELL", ""))
     return "fish" if name == "fish" else "csh" if name in ("csh", "tcsh") else "sh"
 
 
-def quote(word: str, shell: Shell = "sh") -> str:
-    if shell not in ("cmd", "powershell"):
-        return shlex.quote(word)
-    if _PLAIN_ON_WINDOWS.fullmatch(word):
-        return word
-    return '"' + word.replace('"', '""') + '"' if shell == "cmd" else "'" + word.replace("'", "''") + "'"
+@cache
+def _shell_above() -> Shell | None:
+    """The nearest among our parents. A `cmd /c` only runs a batch file for another."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        for parent in psutil.Process().parents():
+            shell = _ON_WINDOWS.get(parent.name().lower().removesuffix(".exe"))
+            if shell and not (shell == "cmd" and "/c" in map(str.lower, parent.cmdline())):
+                return shell
+    return None
+
+
+def stays_text(word: str, shell: Shell) -> bool:
+    """Whether quoting brings it to the program as it is, and as it is shown."""
+    if any(unicodedata.category(letter) in _UNSEEN for letter in word):
+        return False
+    return not (shell in _BEYOND_QUOTES and _BEYOND_QUOTES[shell].search(word))
+
+
+def quote(word: str, shell: Shell | None = None) -> str:
+    shell = shell or users_shell()
+    plain = _PLAIN_ON_WINDOWS if shell in WINDOWS_SHELLS else _PLAIN
+    return word if plain.fullmatch(word) else in_quotes(word, shell)
+
+
+def in_quotes(word: str, shell: Shell) -> str:
+    if shell == "cmd":  # backslashes before a quote, the closing one too, would escape it
+        return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
+    if shell == "sh" and "'" in word and not re.search(r'["$`\\!]', word):  # easier to read
+        return f'"{word}"'
+    special, escaped = {
+        "sh": ("'", "'\"'\"'"),
+        "csh": (r"['!\\]", r"'\\\g<0>'"),  # history is expanded inside quotes
+        "fish": (r"['\\]", r"\\\g<0>"),
+        "powershell": ("['\u2018-\u201b]", r"\g<0>\g<0>"),  # curly quotes end a string too
+    }[shell]
+    return "'" + re.sub(special, escaped, word) + "'"
 
 
 def one_line_word(text: str) -> str:
@@ -35,25 +78,32 @@ def one_line_word(text: str) -> str:
     return "$'" + re.sub(r"[\x00-\x1f\x7f'\\]", lambda mark: f"\\x{ord(mark[0]):02x}", text) + "'"
 
 
-def command_line(argv: Sequence[str], shell: Shell = "sh") -> str:
-    line = " ".join(quote(word, shell) for word in argv)
+def command_line(argv: Sequence[str], shell: Shell | None = None) -> str:
+    """Of any words, as well as that shell allows. Outside text goes through `checks.commands` instead."""
+    shell = shell or users_shell()
+    words = [quote(word, shell) for word in argv]
+    if words and "=" in words[0]:  # or it would set a variable
+        words[0] = in_quotes(argv[0], shell)
+    line = " ".join(words)
     # PowerShell takes a quoted first word for a string, not a program.
     return f"& {line}" if shell == "powershell" and line.startswith("'") else line
 
 
-def set_variable(name: str, value: str, shell: Shell = "sh") -> str:
+def set_variable(name: str, value: str, shell: Shell) -> str:
     if shell == "cmd":
         return f'set "{name}={value}"'
     if shell == "powershell":
-        return f"$env:{name} = '" + value.replace("'", "''") + "'"
-    return {"sh": "export {}={}", "csh": "setenv {} {}", "fish": "set -gx {} {}"}[shell].format(name, quote(value))
+        return f"$env:{name} = {in_quotes(value, shell)}"
+    return {"sh": "export {}={}", "csh": "setenv {} {}", "fish": "set -gx {} {}"}[shell].format(
+        name, quote(value, shell)
+    )
 
 
-def unset_variable(name: str, shell: Shell = "sh") -> str:
+def unset_variable(name: str, shell: Shell) -> str:
     return {
         "sh": "unset {}",
         "csh": "unsetenv {}",
         "fish": "set -e {}",
-        "cmd": "set {}=",
-        "powershell": "Remove-Item Env:{}",
+        "cmd": 'set "{}="',
+        "powershell": "$env:{} = $null",
     }[shell].format(name)

@@ -1,6 +1,6 @@
 """A script that brings back the modules that an environment was made with, and activates it."""
 
-import os
+import posixpath
 from pathlib import Path
 
 from ..checks.situation import Situation
@@ -13,17 +13,17 @@ def record_activation(situation: Situation, prefix: str, kind: str, *, is_new: b
     """One that is there is the user's to edit, and is left alone."""
     modules = present(situation.facts.modules)
     loaded = modules.loaded if modules else []
-    path = os.path.join(prefix, "activate.sh")
+    path = posixpath.join(prefix, "activate.sh")
     if situation.host.system == "Windows" or Path(path).exists() or not (loaded or is_new):
         return []
     lines = ["# Source this in a shell or a job script, to work in this environment."]
     # One by one and in their order, since a hierarchy offers a module only once its parent is loaded.
-    lines += [f"{command_line(['module', 'load', name])} || return" for name in loaded]
+    lines += [f"{command_line(['module', 'load', name], 'sh')} || return" for name in loaded]
     if home := situation.host.variables.get("CUDA_HOME"):
-        lines.append(set_variable("CUDA_HOME", home))
+        lines.append(set_variable("CUDA_HOME", home, "sh"))
     if kind == "conda":
-        lines += ['eval "$(conda shell.posix hook)"', command_line(["conda", "activate", prefix])]
+        lines += ['eval "$(conda shell.posix hook)"', command_line(["conda", "activate", prefix], "sh")]
     else:
-        lines.append(f". {quote(os.path.join(prefix, 'bin', 'activate'))}")
+        lines.append(f". {quote(posixpath.join(prefix, 'bin', 'activate'), 'sh')}")
     title = "Write activate.sh" + (", with the modules that are loaded now" if loaded else "")
     return [Step(name="activation", title=title, argv=[], files=[File(path=path, text="\n".join(lines) + "\n")])]

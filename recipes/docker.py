@@ -25,7 +25,6 @@ from ..core.facts import (
     present,
 )
 from ..core.plans import File, Plan, Step, as_script
-from ..core.shell import command_line
 from ..core.storage import read_if_there
 from .building.horovod import plan_horovod
 from .building.megatron import plan_megatron_deepspeed
@@ -56,8 +55,11 @@ def plan_docker(facts: Facts, options: BuildOptions) -> Plan:
     texts = {"Dockerfile": _dockerfile(image, stack, list(texts)), "run.sh": _run_script(tag, build), **texts}
     folder = options.output or os.path.join(situation.host.cwd, "docker")
     files = _changed(folder, texts)
-    docker_build = command_line(["docker", "build", "-t", tag, folder])
-    docker_run = command_line(["sh", os.path.join(folder, "run.sh")])
+    docker_build = situation.command("docker", "build", "-t", tag, folder)
+    docker_run = situation.command("sh", os.path.join(folder, "run.sh"))
+    if situation.host.system == "Windows":  # which has no sh, and no owners of files to keep
+        access = [*["--gpus", "all"] * bool(build.cuda), "--ipc=host", "--volume", f"{situation.host.cwd}:/workspace"]
+        docker_run = situation.command("docker", "run", "--rm", "-it", *access, tag)
     return Plan(
         kind="build",
         name=DOCKER,

@@ -1,8 +1,5 @@
 """The recipes that make a training environment, and that swap its torch."""
 
-import os
-from pathlib import Path
-
 from ..checks.findings import REPLACE_TORCH, TRAINING_ENV
 from ..checks.machine.missing import INSTALLABLE, missing_modules
 from ..checks.situation import Situation, release
@@ -12,7 +9,6 @@ from ..core.errors import UserError
 from ..core.facts import Facts, PipSettings, Python, present
 from ..core.plans import Plan, Step
 from ..core.text import join_words
-from ..core.venvs import python_in
 from .activation import record_activation
 from .old_torch import requirement_for
 from .options import BuildOptions
@@ -36,7 +32,8 @@ def plan_training_env(facts: Facts, options: BuildOptions, *, torch: Build | Non
     stack = situation.stack
     fresh = options.new_venv is not None
     prefix = options.new_venv or python.prefix
-    executable = str(python_in(Path(prefix))) if fresh else python.executable
+    in_venv = ("Scripts", "python.exe") if situation.host.system == "Windows" else ("bin", "python")
+    executable = situation.join(prefix, *in_venv) if fresh else python.executable
     wanted = [name for name in (stack.modules if fresh else missing_modules(situation)) if name in INSTALLABLE]
     notes, steps, choice = [], [], None
     if fresh:
@@ -55,7 +52,7 @@ def plan_training_env(facts: Facts, options: BuildOptions, *, torch: Build | Non
         notes.append(f"Your torch {python.torch.version} stays as it is.")
     if packages := [name for name in wanted if name != "torch"]:
         version = choice.version if choice else python.torch.version if python.torch else None
-        steps += _install_packages(executable, prefix, packages, version, options)
+        steps += _install_packages(executable, situation.join(prefix, "keep-torch.txt"), packages, version, options)
     if wanted:
         notes += _pip_notes(facts)
         steps.append(_prove(executable, packages, choice))
@@ -147,11 +144,10 @@ def _install_torch(executable: str, choice: TorchChoice, extra: list[str], optio
 
 
 def _install_packages(
-    executable: str, prefix: str, names: list[str], torch: str | None, options: BuildOptions
+    executable: str, pin: str, names: list[str], torch: str | None, options: BuildOptions
 ) -> list[Step]:
     # Left alone, pip would swap torch for its newest CUDA build to please one of these packages.
-    pin = os.path.join(prefix, "keep-torch.txt")
-    write_pin = 'import sys, importlib.metadata as m; open(sys.argv[1], "w").write("torch==" + m.version("torch"))'
+    write_pin = "import sys, importlib.metadata as m; open(sys.argv[1], 'w').write('torch==' + m.version('torch'))"
     requirements = [requirement_for(name, torch, _EXTRAS.get(name, "")) for name in names]
     if (numpy := requirement_for("numpy", torch)) != "numpy":
         requirements.append(numpy)
@@ -166,7 +162,7 @@ def _prove(executable: str, modules: list[str], choice: TorchChoice | None) -> S
     statements = [
         "import torch",
         *(_PROOFS.get(name, f"import {name}") for name in modules),
-        f'x = torch.ones(2, 2, device="{device}")',
-        'print("torch", torch.__version__, "computes", (x @ x).sum())',
+        f"x = torch.ones(2, 2, device='{device}')",
+        "print('torch', torch.__version__, 'computes', (x @ x).sum())",
     ]
     return Step(name="verify", title="Prove that it works", argv=[executable, "-c", "; ".join(statements)])

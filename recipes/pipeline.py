@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import uuid
 from collections.abc import Sequence
 
@@ -26,6 +27,7 @@ STAGE_TITLES = {
     "generate": "Let the model write",
 }
 _RESULTS = {"generate": "samples.txt", "evaluate": "eval_results.json"}
+_ON_WINDOWS = sys.platform == "win32"
 _SECONDS_TO_SAVE = 600.0  # to end a step and write a checkpoint
 _LONGEST_SETTINGS = 1200  # longer ones go in a file, where they neither overflow a command line nor hide it
 
@@ -45,6 +47,7 @@ def plan_pipeline(
         python=python,
         writes=str(project.output),
         result=str(result) if result else None,
+        for_windows=_ON_WINDOWS,
     )
 
 
@@ -88,4 +91,5 @@ def plan_command(argv: list[str], cwd: str, python: str | None = None) -> Plan:
     """`python`, if given, puts its environment first on the command's PATH."""
     title = command_line(argv)
     step = Step(name="command", title=title, argv=argv)
-    return Plan(kind="command", name=os.path.basename(argv[0]), title=title, cwd=cwd, steps=[step], python=python)
+    name = os.path.basename(argv[0])
+    return Plan(kind="command", name=name, title=title, cwd=cwd, steps=[step], python=python, for_windows=_ON_WINDOWS)

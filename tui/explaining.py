@@ -9,7 +9,7 @@ from ..checks.findings import Finding, worst_first
 from ..checks.logs.site import load_site
 from ..core.facts import Facts
 from ..core.logs import Log, open_logs
-from ..core.runs import Run, run_named
+from ..core.runs import Run, run_named, runs_folder
 from ..core.shell import users_shell
 from ..core.site import site_files
 
@@ -22,6 +22,12 @@ class Sources(NamedTuple):
     def size(self) -> int | None:
         sizes = [log.size for log in self.logs]
         return None if None in sizes else sum(filter(None, sizes))
+
+
+def own_python(runs: Sequence[Run]) -> str | None:
+    """The interpreter of one of the user's own runs. A folder from elsewhere could name any program as that."""
+    own = (run for run in runs if run.folder.resolve().parent == runs_folder().resolve())
+    return next((run.plan().python for run in own), None)
 
 
 def open_sources(names: Sequence[str], on_read: Callable[[int], object] = lambda _: None) -> Sources:
@@ -52,4 +58,4 @@ def _joined(explanation: Explanation, facts: Facts | None) -> list[Finding]:
         return explanation.findings
     from ..checks.explain_here import join_with_facts
 
-    return join_with_facts(explanation, facts, with_other_problems=True)
+    return join_with_facts(explanation, facts, shell=users_shell(), with_other_problems=True)

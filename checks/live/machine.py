@@ -8,8 +8,10 @@ from statistics import median
 from ...core.durations import duration
 from ...core.samples import NOT_ANSWERING, GpuLoad, Sample
 from ...core.series import Points
+from ...core.shell import Shell, users_shell
 from ...core.text import format_bytes, join_words
 from ...core.trends import Machine
+from ..commands import from_sh
 from ..findings import Finding, Fix
 
 _WINDOWS_SECONDS = (600, 3600, 6 * 3600, 48 * 3600)  # a leak shows in minutes, checkpoints may take hours
@@ -24,9 +26,10 @@ def name_gpus(gpus: list[GpuLoad]) -> str:
     return f"GPU{'s' * (len(gpus) > 1)} {join_words([str(gpu.index) for gpu in gpus])}"
 
 
-def judge_hardware(sample: Sample) -> Iterator[Finding]:
+def judge_hardware(sample: Sample, shell: Shell | None = None) -> Iterator[Finding]:
     """What is wrong whoever uses the machine."""
-    kernel_log = Fix(summary="Look for Xid lines in the kernel's log.", commands=["dmesg | grep -i xid"])
+    xids = from_sh("dmesg | grep -i xid", shell or users_shell())
+    kernel_log = Fix(summary="Look for the driver's errors in the system's log.", commands=[xids])
     hung = [gpu for gpu in sample.gpus if gpu.error == NOT_ANSWERING]
     if hung or sample.driver == "timed_out":
         yield Finding(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from ...core.durations import duration
 from ...core.progress import Training
 from ...core.samples import Sample, Worker
-from ...core.shell import Shell, command_line
+from ...core.shell import Shell
 from ...core.text import join_words
+from ..commands import from_sh, lock_removals
 from ..findings import Finding, Fix, Severity
 from .machine import jobs_gpus, look_inside, name_gpus
 
@@ -70,22 +71,24 @@ def _from_processes(silence: Silence, sample: Sample) -> _Reason | None:
         cause = f"{join_words(sample.compilers)} at work. An extension can take many minutes, the first time."
         return _Reason("compiling", "it is compiling", cause, severity="info")
     if stopped := [worker for worker in workers if worker.state == "stopped"]:
-        fix = Fix(summary="Let it go on.", commands=[f"kill -CONT {' '.join(str(one.pid) for one in stopped)}"])
+        go_on = from_sh(f"kill -CONT {' '.join(str(one.pid) for one in stopped)}", silence.shell)
+        fix = Fix(summary="Let it go on.", commands=[go_on])
         return _Reason("suspended", f"{_named(stopped)} suspended", "By Ctrl-Z, SIGSTOP or a debugger.", (fix,))
     alive = [worker for worker in workers if worker.state != "gone"]
     working = [worker for worker in alive if (worker.cpu_percent or 0) >= _WORKING_PERCENT]
     # After the last step, ranks may leave while one saves the model.
     if (gone := [worker for worker in workers if worker.state == "gone"]) and (silence.is_training or not working):
         cause = "The other ranks will wait for it until their time-out. With no error in the log, it was likely killed."
-        fix = Fix(summary="See whether the kernel killed it, then stop and resume.", commands=["dmesg | tail -n 30"])
+        kernel_log = from_sh("dmesg | tail -n 30", silence.shell)
+        fix = Fix(summary="See whether the system killed it, then stop and resume.", commands=[kernel_log])
         return _Reason("dead-rank", f"{_named(gone)} gone", cause, (fix,), "error")
     if any(worker.cpu_percent is None for worker in alive):
         return None  # a load takes two looks
     is_loading = any(map(_ABOUT_EXTENSIONS.search, silence.last_lines))
     if sample.stale_locks and not working and (is_loading or not silence.is_training):
-        remove = command_line(["del" if silence.shell == "cmd" else "rm", *sample.stale_locks], silence.shell)
+        remove = lock_removals(sample.stale_locks, silence.shell)
         cause = "A killed build left it, and torch before 2.14 waits for it to go away, silently and for ever."
-        fix = Fix(summary="Unless a build on another machine shares it, remove it and start again.", commands=[remove])
+        fix = Fix(summary="Unless a build on another machine shares it, remove it and start again.", commands=remove)
         return _Reason("stale-lock", "a stale lock file is the likely reason", cause, (fix,))
     return _from_load(silence, sample, alive, working)
 

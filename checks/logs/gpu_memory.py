@@ -22,7 +22,7 @@ def _size(text: str, *patterns: str) -> float | None:
     return None
 
 
-def refine_out_of_memory(finding: Finding, event: Event, shell: Shell = "sh") -> Finding:
+def refine_out_of_memory(finding: Finding, event: Event, shell: Shell) -> Finding:
     """The wording changed in torch 2.1, so each figure has two patterns. "capacty" is torch's spelling."""
     text = event.message
     asked = _size(text, "Tried to allocate SIZE")

@@ -1,6 +1,5 @@
 """Known log messages, as data. docs/signatures.md describes the format."""
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Literal
@@ -8,7 +7,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from ...core.shell import Shell, command_line, quote, set_variable, unset_variable
+from ...core.shell import Shell
+from ..commands import PLACEHOLDER as PLACEHOLDER
+from ..commands import from_sh
 from ..findings import Evidence, Finding, Fix, Severity
 from ..tables import read_tables
 
@@ -17,9 +18,6 @@ from ..tables import read_tables
 Role = Literal["cause", "clue", "echo", "warning", "harmless"]
 
 SIGNATURES_VERSION = 1
-PLACEHOLDER = re.compile(r"\{(\w+)(?:\|([^{}]*))?\}")
-_EXPORT = re.compile(r"export (\w+)=(\S*)")
-_UNSET = re.compile(r"unset (\w+)")
 
 
 class Signature(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -50,7 +48,7 @@ class Signature(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         fixes = [
             Fix(
                 summary=words(fix.summary),
-                commands=[line for one in fix.commands if (line := _command(one, values, shell))],
+                commands=[from_sh(one, shell, values) for one in fix.commands],
                 recipe=fix.recipe,
             )
             for fix in self.fixes
@@ -63,26 +61,6 @@ class Signature(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
             evidence=evidence,
             fixes=fixes,
         )
-
-
-def _command(template: str, values: dict[str, str], shell: Shell) -> str | None:
-    """Log text is quoted as it enters. A command that lacks one of its values is left out."""
-    # Quotes do not keep a program from taking a value for an option, or cmd from expanding %NAME%.
-    usable = {
-        name: value
-        for name, value in values.items()
-        if not value.startswith("-") and not (shell == "cmd" and "%" in value)
-    }
-    if any(name not in usable for name, _ in PLACEHOLDER.findall(template)):
-        return None
-    if export := _EXPORT.fullmatch(template):
-        return set_variable(export[1], PLACEHOLDER.sub(lambda found: usable[found[1]], export[2]), shell)
-    if unset := _UNSET.fullmatch(template):
-        return unset_variable(unset[1], shell)
-    return PLACEHOLDER.sub(
-        lambda found: quote(usable[found[1]], shell) if found.start() else command_line([usable[found[1]]], shell),
-        template,
-    )
 
 
 def names_id(entries: Iterable[str], finding_id: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ...core.facts import BuildTools, Compiler, Toolkit, present
+from ..commands import lock_removals
 from ..findings import Finding, Fix, seen
 from ..situation import Situation, release
 from ..tables import read_tables
@@ -127,7 +128,6 @@ def check_build_helpers(situation: Situation) -> Iterator[Finding]:
     if tools is None or python is None:
         return
     if tools.stale_locks and (python.torch is None or release(python.torch.version) < _LOCKS_THAT_OUTLIVE):
-        remove = "del" if situation.host.system == "Windows" else "rm"
         yield Finding(
             id="build.stale-lock",
             severity=situation.if_compiling("error") if situation.stack_is_chosen else "error",
@@ -137,7 +137,7 @@ def check_build_helpers(situation: Situation) -> Iterator[Finding]:
             fixes=[
                 Fix(
                     summary="Remove it, unless another node is building now.",
-                    commands=[situation.command(remove, *tools.stale_locks)],
+                    commands=lock_removals(tools.stale_locks, situation.host.shell),
                 )
             ],
         )
@@ -152,7 +152,7 @@ def check_build_helpers(situation: Situation) -> Iterator[Finding]:
             fixes=[
                 Fix(
                     summary="Install them (on Fedora and RHEL, python3-devel).",
-                    commands=[f"sudo apt install {package}"],
+                    commands=situation.on_linux(f"sudo apt install {package}"),
                 )
             ],
         )

@@ -54,5 +54,7 @@ def check_deepspeed_ops(situation: Situation) -> Iterator[Finding]:
             title="libaio is not installed, so DeepSpeed cannot offload to NVMe",
             cause="Nothing else needs it, and DeepSpeed's warnings about async_io are harmless.",
             evidence=[seen("include path", "no libaio.h")],
-            fixes=[Fix(summary="For NVMe offload, install it.", commands=["sudo apt install libaio-dev"])],
+            fixes=[
+                Fix(summary="For NVMe offload, install it.", commands=situation.on_linux("sudo apt install libaio-dev"))
+            ],
         )

@@ -8,8 +8,6 @@ from ...core.text import format_bytes, join_words
 from ..findings import Finding, Fix, seen
 from ..situation import Situation
 
-_KERNEL_LOG = Fix(summary="Read what the driver told the kernel log.", commands=["sudo dmesg | grep -i NVRM"])
-
 
 def check_driver(situation: Situation) -> Iterator[Finding]:
     fact = situation.facts.driver
@@ -36,7 +34,7 @@ def _working(situation: Situation, driver: Driver) -> Iterator[Finding]:
             fixes=[
                 *_restart(situation),
                 Fix(summary="Reboot, or tell the administrator and use another node."),
-                _KERNEL_LOG,
+                _system_log(situation),
             ],
         )
     if situation.gpus:
@@ -103,23 +101,29 @@ def _no_driver(situation: Situation, fact: Fact[Driver]) -> Finding:
             title="The NVIDIA driver runs, but offers no GPU",
             cause="A scheduler hides the GPUs that a job did not ask for. Or the driver does not support the card.",
             evidence=evidence,
-            fixes=[Fix(summary="On a cluster, ask for a GPU, as with --gres=gpu:1."), _KERNEL_LOG],
+            fixes=[Fix(summary="On a cluster, ask for a GPU, as with --gres=gpu:1."), _system_log(situation)],
         )
     installed = fact.status == "failed"
+    if host.system == "Windows":
+        cause = "Windows has not started it, or has no GPU for it." if installed else "Training uses the CPU."
+        fix = Fix(summary="Install NVIDIA's driver afresh, restart, and see that Device Manager lists the GPU.")
+    elif installed:
+        cause = (
+            "Its library is installed, but its kernel module is not loaded: usual after a kernel update, under "
+            "Secure Boot, or where there is no GPU. Until it runs, training uses the CPU."
+        )
+        load = situation.on_linux("sudo modprobe nvidia")
+        fix = Fix(summary="Load it. If that fails, reinstall the driver and reboot.", commands=load)
+    else:
+        cause = "Without NVIDIA's driver, training uses the CPU."
+        fix = Fix(summary="Install your distribution's NVIDIA driver package, then reboot.")
     return Finding(
         id="driver.not-loaded" if installed else "driver.missing",
         severity="error" if situation.torch_cuda else "warning",
         title="The NVIDIA driver is not running" if installed else "There is an NVIDIA GPU, but no driver",
-        cause="Its library is installed, but its kernel module is not loaded: usual after a kernel update, under "
-        "Secure Boot, or where there is no GPU. Until it runs, training uses the CPU."
-        if installed
-        else "Without NVIDIA's driver, training uses the CPU.",
+        cause=cause,
         evidence=evidence,
-        fixes=[
-            Fix(summary="Load it. If that fails, reinstall the driver and reboot.", commands=["sudo modprobe nvidia"])
-        ]
-        if installed
-        else [Fix(summary="Install your distribution's NVIDIA driver package, then reboot.")],
+        fixes=[fix],
     )
 
 
@@ -142,10 +146,10 @@ def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
             cause="Most often the driver was upgraded while its old kernel module stayed loaded.",
             evidence=[*evidence, *situation.variables("LD_LIBRARY_PATH")],
             fixes=[
-                Fix(summary="Reboot, or ask the administrator to.", commands=["sudo reboot"]),
+                Fix(summary="Reboot, or ask the administrator to.", commands=situation.on_linux("sudo reboot")),
                 Fix(
                     summary="If it stays, look for a second copy of the library.",
-                    commands=["cat /proc/driver/nvidia/version", "ldconfig -p | grep libnvidia-ml"],
+                    commands=situation.on_linux("cat /proc/driver/nvidia/version", "ldconfig -p | grep libnvidia-ml"),
                 ),
             ],
         )
@@ -169,8 +173,16 @@ def _broken(situation: Situation, fact: Fact[Driver]) -> Finding:
         fixes=[
             *_restart(situation),
             Fix(summary="See whether NVIDIA's own tool fails too.", commands=["nvidia-smi"]),
-            _KERNEL_LOG,
+            _system_log(situation),
         ],
+    )
+
+
+def _system_log(situation: Situation) -> Fix:
+    if situation.host.system == "Windows":
+        return Fix(summary="In Event Viewer, read the System log's entries from nvlddmkm.")
+    return Fix(
+        summary="Read what the driver told the kernel log.", commands=situation.on_linux("sudo dmesg | grep -i NVRM")
     )
 
 

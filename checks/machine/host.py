@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...core.facts import Limits, present
 from ...core.text import format_bytes
+from ..commands import from_sh
 from ..findings import Finding, Fix, seen
 from ..situation import Situation
 
@@ -85,11 +86,11 @@ def _shared_memory(situation: Situation, limits: Limits) -> Iterator[Finding]:
     if shared is None or shared.free_bytes >= _LITTLE_SHARED_MEMORY:
         return
     if shared.total_bytes >= _LITTLE_SHARED_MEMORY:
-        fix = Fix(summary="Remove what killed runs have left there.", commands=["ls -lS /dev/shm"])
+        fix = Fix(summary="Remove what killed runs have left there.", commands=situation.on_linux("ls -lS /dev/shm"))
     elif situation.host.container:
         fix = Fix(summary="Start the container with --shm-size=16g or --ipc=host.")
     else:
-        fix = Fix(summary="Make it larger.", commands=["sudo mount -o remount,size=16G /dev/shm"])
+        fix = Fix(summary="Make it larger.", commands=situation.on_linux("sudo mount -o remount,size=16G /dev/shm"))
     yield Finding(
         id="host.shared-memory",
         severity="warning" if situation.gpus or situation.torch_cuda or situation.stack.distributed else "info",
@@ -104,7 +105,6 @@ def _open_files(situation: Situation, limits: Limits) -> Iterator[Finding]:
     if limits.open_files is None or limits.open_files >= _USUAL_OPEN_FILES:
         return
     most = min(limits.open_files_ceiling or 65536, 65536)
-    raise_it = f"limit descriptors {most}" if situation.host.shell == "csh" else f"ulimit -n {most}"
     yield Finding(
         id="host.open-files",
         severity="info" if situation.host.system == "Darwin" else "warning",  # 256 is how every Mac comes
@@ -112,7 +112,7 @@ def _open_files(situation: Situation, limits: Limits) -> Iterator[Finding]:
         cause='Data loader workers pass each tensor as an open file, and fail with "Too many open files".',
         evidence=[seen("ulimit -n", str(limits.open_files))],
         fixes=[
-            Fix(summary="Raise the limit.", commands=[raise_it])
+            Fix(summary="Raise the limit.", commands=[from_sh(f"ulimit -n {most}", situation.host.shell)])
             if most > limits.open_files
             else Fix(summary="The hard limit is that low too. Start a new shell, or ask for a higher nofile limit.")
         ],

@@ -45,7 +45,7 @@ def describe_failure(situation: Situation, python: Python, name: str, fact: Fact
             kind, title = "undefined-symbol", f"{action} fails on an undefined symbol"
         evidence = [seen(action, error), *evidence, *(loader if ".so" in error else [])]
         cause, fixes = _explain(situation, python, name, error, afresh)
-    retry = situation.command(python.executable, "-X", "faulthandler", "-c", f"import {name}")
+    retry = situation.in_python("-X", "faulthandler", "-c", f"import {name}")
     fixes = [*fixes, Fix(summary="See it for yourself, with the whole traceback.", commands=[retry])]
     return Finding(
         id=f"import.{name}.{kind}", severity="error", title=title, cause=cause, evidence=evidence, fixes=fixes

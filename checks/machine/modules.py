@@ -69,7 +69,8 @@ def check_modules(situation: Situation) -> Iterator[Finding]:
             cause="Extensions do not compile across major versions. torch itself brings its own CUDA libraries.",
             evidence=evidence,
             fixes=[
-                switch_cuda_module(situation, wanted) or Fix(summary="Look for another.", commands=["module avail"])
+                switch_cuda_module(situation, wanted)
+                or Fix(summary="Look for another.", commands=situation.on_linux("module avail"))
             ],
         )
         return

@@ -104,7 +104,7 @@ def check_infiniband(situation: Situation) -> Iterator[Finding]:
                 if host.container
                 else Fix(
                     summary="Lift the limit. If that is refused, ask the administrator.",
-                    commands=["ulimit -l unlimited"],
+                    commands=situation.on_linux("ulimit -l unlimited"),
                 )
             ],
         )

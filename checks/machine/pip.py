@@ -53,7 +53,7 @@ def check_pip(situation: Situation) -> Iterator[Finding]:
 
 def _missing_pip(situation: Situation, python: Python) -> Finding:
     stranger = situation.facts.pip_command.value if situation.facts.pip_command else None
-    ensure = Fix(summary="Add pip.", commands=[situation.command(python.executable, "-m", "ensurepip")])
+    ensure = Fix(summary="Add pip.", commands=[situation.in_python("-m", "ensurepip")])
     return Finding(
         id="pip.other-python" if stranger else "pip.missing",
         severity="warning" if stranger else "info",

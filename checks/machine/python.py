@@ -104,7 +104,7 @@ def _unusable(situation: Situation, fact: Fact[Python]) -> Finding:
         )
     suspects = [name for name in ("PYTHONHOME", "PYTHONPATH") if name in situation.host.variables]
     fixes = [situation.unset(name, f"Try again without {name}.") for name in suspects]
-    fixes.append(Fix(summary="See what it says by itself.", commands=[situation.command(target, "-c", "import site")]))
+    fixes.append(Fix(summary="See what it says by itself.", commands=[situation.in_python("-c", "import site")]))
     return Finding(
         id="python.broken",
         severity="error",

@@ -112,7 +112,7 @@ def _driver_too_old(torch: TorchBuild, driver: Driver, runtime: TorchRuntime | N
 
 def _unavailable(situation: Situation, runtime: TorchRuntime) -> Finding:
     evidence = [seen("torch.cuda.init()", runtime.cuda_error or "no devices")]
-    ask = situation.command(situation.facts.target, "-c", "import torch; torch.cuda.init()")
+    ask = situation.in_python("-c", "import torch; torch.cuda.init()")
     return Finding(
         id="torch.cuda-unavailable",
         severity="error",

@@ -42,7 +42,7 @@ def check_wandb(situation: Situation) -> Iterator[Finding]:
             + (" This transformers reports to it unless told otherwise." if by_default else ""),
             evidence=[seen("wandb", "no WANDB_API_KEY, and no entry in .netrc")],
             fixes=[
-                Fix(summary="Log in.", commands=[situation.command(python.executable, "-m", "wandb", "login")]),
+                Fix(summary="Log in.", commands=[situation.in_python("-m", "wandb", "login")]),
                 situation.export("Or keep the runs on disk.", WANDB_MODE="offline"),
             ],
         )

@@ -5,8 +5,6 @@ A wheel is built and tried outside the environment, so a build that fails or is 
 
 import hashlib
 import json
-import ntpath
-import posixpath
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,7 +33,6 @@ class Workshop:
             raise UserError(f"{facts.target} is not a working Python 3.8 or later, so nothing can be built with it.")
         self.python: Python = self.situation.python
         self.tools = present(facts.build_tools) or BuildTools()
-        self.for_windows = self.situation.host.system == "Windows"
         self.folder = folder or self.join(self.python.prefix, "trainwright-builds")
         self.notes: list[str] = []
         self.steps: list[Step] = []
@@ -43,7 +40,7 @@ class Workshop:
         self.variables: dict[str, str] = {}  # for the compile
 
     def join(self, *parts: str) -> str:
-        return ntpath.join(*parts) if self.for_windows else posixpath.join(*parts)
+        return self.situation.join(*parts)
 
     # Preconditions
 
@@ -214,7 +211,7 @@ class Workshop:
             notes=self.notes,
             python=self.python.executable,
             writes=writes or self.python.prefix,
-            for_windows=self.for_windows,
+            for_windows=self.situation.host.system == "Windows",
             afterwards=afterwards,
         )
         if self.unmet:

@@ -43,7 +43,8 @@ def doctor(
 
     Example: trainwright doctor --python .venv --for deepspeed
     """
-    from ...core.facts import load_facts, save_facts
+    from ...core.facts import load_facts, present, save_facts
+    from ...core.shell import users_shell
     from ...core.storage import absolute, require_writable
     from .examining import examine, print_changes
 
@@ -64,10 +65,12 @@ def doctor(
     if save:
         save_facts(facts, absolute(save))
 
+    from ...checks.commands import for_another_shell
     from ...checks.compare import compare_facts
     from ...checks.doctor import diagnose
 
-    findings = diagnose(facts, stack)
+    host = present(facts.host)
+    findings = for_another_shell(diagnose(facts, stack), host.shell if host else "sh", users_shell())
     if earlier is None:
         return report_findings(findings, as_json)
     differences = compare_facts(earlier, facts)
@@ -93,11 +96,12 @@ def report(name: str | None, python: str | None, stack: str | None, saved: str |
     from ...core.facts import load_facts
     from ...core.runs import find_run
     from ...core.storage import absolute
+    from ..explaining import own_python
     from ..reports import run_account
     from .examining import examine
 
     run = find_run(name) if name else None
-    trained_with = run.plan().python if run else None
+    trained_with = own_python([run] if run else [])
     python = python or (trained_with if trained_with and os.path.exists(trained_with) else None)
     facts = load_facts(absolute(saved)) if saved else examine(python, stack)
     markdown = write_report(facts, diagnose(facts, stack), run_account(run) if run else None)

@@ -24,7 +24,7 @@ from ...core.pythons import find_python
 from ...core.storage import absolute
 from ...core.text import format_bytes
 from ..background import Job
-from ..explaining import Sources, explain_sources, open_sources
+from ..explaining import Sources, explain_sources, open_sources, own_python
 from ..render import bar, findings_summary, marked, plain, whole_finding
 from ..widgets.choice_list import ChoiceList
 from ..widgets.log_viewer import LogViewer
@@ -155,7 +155,7 @@ class ExplainStep(Step):
         def explain() -> tuple[list[Finding], str | None]:
             sources = Sources([], [log_of_text(_PASTED, pasted)]) if pasted else open_sources(names, reading.advance)
             reading.total = sources.size or 0
-            own = next((run.plan().python for run in sources.runs), None)
+            own = own_python(sources.runs)
             target = own or (find_python(python) if here else python) or "python"
 
             def examine() -> Facts:
