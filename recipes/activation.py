@@ -1,19 +1,28 @@
 """A script that brings back the modules that an environment was made with, and activates it."""
 
 import posixpath
+import re
 from pathlib import Path
 
 from ..checks.situation import Situation
 from ..core.facts import present
 from ..core.plans import File, Step
 from ..core.shell import command_line, quote, set_variable
+from ..core.storage import read_if_there
+
+_NAME = "activate.sh"
+
+
+def recorded_modules(python: str) -> list[str]:
+    script = read_if_there(Path(python).parent.parent / _NAME)
+    return re.findall(r"(?m)^module load (\w[\w.+/@-]*)(?: \|\| return)?$", script)
 
 
 def record_activation(situation: Situation, prefix: str, kind: str, *, is_new: bool) -> list[Step]:
     """One that is there is the user's to edit, and is left alone."""
     modules = present(situation.facts.modules)
     loaded = modules.loaded if modules else []
-    path = posixpath.join(prefix, "activate.sh")
+    path = posixpath.join(prefix, _NAME)
     if situation.host.system == "Windows" or Path(path).exists() or not (loaded or is_new):
         return []
     lines = ["# Source this in a shell or a job script, to work in this environment."]

@@ -163,12 +163,13 @@ cache=${{HF_HOME:-$HOME/.cache/huggingface}}
 mkdir -p "$cache"
 terminal=
 if [ -t 0 ]; then terminal=--tty; fi
+# --init: or the command, as process 1, would ignore the signal to stop.
 # --ipc=host: the default 64 MB of shared memory is too little for data loaders and NCCL. memlock: for InfiniBand.
-exec docker run --rm --interactive $terminal{" --gpus all" if build.cuda else ""} \\
+exec docker run --rm --init --interactive $terminal{" --gpus all" if build.cuda else ""} \\
     --ipc=host --ulimit memlock=-1 --ulimit stack=67108864 \\
     --user "$(id -u):$(id -g)" --env HOME=/tmp --env USER="$(id -un)" \\
     --volume "$PWD:/workspace" --volume "$cache:/cache/huggingface" --env HF_HOME=/cache/huggingface \\
-    --env HF_TOKEN --env WANDB_API_KEY \\
+    --env HF_TOKEN --env WANDB_API_KEY --env CUDA_VISIBLE_DEVICES \\
     {tag} "$@"
 """
 

@@ -4,18 +4,13 @@ import hashlib
 import json
 import os
 import sys
-import uuid
-from collections.abc import Sequence
 
-from ..core.errors import UserError
 from ..core.plans import STOP_GRACE_SECONDS, File, Plan, Step
 from ..core.shell import command_line
-from ..core.text import suggest
 from .forecast.machine import Machine
 from .project import Project
 from .stage_settings import StageCall, stage_calls
 from .stages.placeholders import LAUNCH
-from .stages.stamps import read_stamp, upstream
 
 STAGE_TITLES = {
     "prepare": "Read, clean and split the documents",
@@ -32,11 +27,11 @@ _SECONDS_TO_SAVE = 600.0  # to end a step and write a checkpoint
 _LONGEST_SETTINGS = 1200  # longer ones go in a file, where they neither overflow a command line nor hide it
 
 
-def plan_pipeline(
-    project: Project, python: str, machine: Machine | None = None, only: Sequence[str] = (), afresh: bool = False
-) -> Plan:
-    """With `afresh`, the stages in `only`, or else all, set their outputs aside and begin again."""
-    calls = chosen_calls(project, python, machine or Machine(), only, afresh)
+def plan_pipeline(project: Project, python: str, machine: Machine | None = None) -> Plan:
+    return plan_stages(project, python, stage_calls(project, python, machine or Machine()))
+
+
+def plan_stages(project: Project, python: str, calls: dict[str, StageCall]) -> Plan:
     result = next((project.output / name / file for name, file in _RESULTS.items() if name in calls), None)
     return Plan(
         kind="pipeline",
@@ -51,28 +46,10 @@ def plan_pipeline(
     )
 
 
-def chosen_calls(
-    project: Project, python: str, machine: Machine, only: Sequence[str] = (), afresh: bool = False
-) -> dict[str, StageCall]:
-    """The stages in `only` bring along those that they read and that have never finished."""
-    calls = stage_calls(project, python, machine)
-    for name in only:
-        if name not in calls:
-            hint = " It runs once sft.files names its data." if name == "sft" else suggest(name, calls)
-            raise UserError(f"This pipeline has no stage called {name}.{hint}")
-    wanted = set(only or calls)
-    for name in reversed(calls):
-        earlier = upstream(name, calls[name].settings) if name in wanted else []
-        wanted.update(one for one in earlier if not read_stamp(project.output / one).get("finished"))
-    for name in (only or calls) if afresh else ():
-        calls[name].settings["afresh"] = uuid.uuid4().hex
-    return {name: call for name, call in calls.items() if name in wanted}
-
-
 def _step(project: Project, python: str, name: str, call: StageCall) -> Step:
     # The settings travel with the plan, so editing the config does not disturb a run.
     settings, files = json.dumps(call.settings), []
-    if len(settings) > _LONGEST_SETTINGS:
+    if len(settings) > _LONGEST_SETTINGS or _ON_WINDOWS:  # whose shells each treat a quote in their own way
         path = project.output / "settings" / f"{name}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}.json"
         settings, files = f"@{path}", [File(path=str(path), text=settings + "\n")]
     argv = [python, LAUNCH, name, str(project.output), settings]

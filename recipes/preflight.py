@@ -19,7 +19,7 @@ from .forecast.machine import cluster_machine, machine_from
 from .forecast.verdicts import judge
 from .megatron_command import SCRIPT, unknown_flags
 from .project import Project
-from .stage_settings import StageCall
+from .stage_settings import StageCall, Stages
 from .stages.batches import engine_for
 from .stages.checkpoints import layout_mismatch, layout_of, whole_checkpoints
 from .stages.records import needed_module
@@ -51,32 +51,33 @@ def needed_modules(project: Project, calls: dict[str, StageCall]) -> list[str]:
     return list(dict.fromkeys(needed))
 
 
-def preflight(project: Project, calls: dict[str, StageCall], facts: Facts) -> list[Finding]:
-    """`calls` are the stages that will really run. An error stops the start."""
+def preflight(project: Project, stages: Stages, facts: Facts) -> list[Finding]:
+    """Of the stages that will really run. An error stops the start."""
+    calls = stages.pending
     situation, needed = Situation(facts), needed_modules(project, calls)
     if not situation.python:
         return [one for one in diagnose(facts) if one.id.startswith("python.")]
-    findings = [*_missing(situation, needed), *_programs(calls, situation)]
+    findings = [*_missing(situation, project, calls), *_programs(calls, situation), *_on_login_node(situation, calls)]
     if any(fact.status == "failed" for name in needed if (fact := facts.imports.get(name))):
         findings += [one for one in check_imports(situation) if one.severity == "error"]
     if "torch" in needed and situation.torch_runtime:
         findings += _from_the_doctor(project, calls, situation)
     if all(one.severity != "error" for one in findings) or situation.torch_runtime:
-        figures = work_out(project, machine_from(facts), to_run=calls)
+        figures = work_out(project, machine_from(facts), stages=stages)
         findings += judge(project.config, figures)
         findings += _checkpoints(project, calls, figures)
     return worst_first(findings)
 
 
-def preflight_for_nodes(project: Project, calls: dict[str, StageCall], facts: Facts | None) -> list[Finding]:
+def preflight_for_nodes(project: Project, stages: Stages, facts: Facts | None) -> list[Finding]:
     """From a login node, whose GPUs and programs say nothing of the nodes'. With no facts, their Python is another."""
-    figures = work_out(project, cluster_machine(project.config.cluster), to_run=calls)
+    calls, cluster = stages.pending, project.config.cluster
+    figures = work_out(project, cluster_machine(cluster), stages=stages)
     findings = [*judge(project.config, figures), *_checkpoints(project, calls, figures), *_megatron(calls, "python")]
-    cluster = project.config.cluster
     # The job's own modules and settings may bring more packages into reach.
     if facts and Situation(facts).python:
         is_sure = not (cluster.setup or cluster.variables or cluster.user_base or cluster.modules)
-        missing = _missing(Situation(facts), needed_modules(project, calls))
+        missing = _missing(Situation(facts), project, calls)
         findings += [one if is_sure else replace(one, severity="warning") for one in missing]
     return worst_first(findings)
 
@@ -102,11 +103,26 @@ def _error(name: str, title: str, evidence: str, *fixes: Fix) -> Finding:
     return Finding(id=name, severity="error", title=title, evidence=[seen("pipeline", evidence)], fixes=list(fixes))
 
 
-def _missing(situation: Situation, needed: list[str]) -> Iterator[Finding]:
+def _on_login_node(situation: Situation, calls: dict[str, StageCall]) -> Iterator[Finding]:
+    if situation.on_login_node and any("launch" in call.settings for call in calls.values()):
+        yield Finding(
+            id="plan.login-node",
+            severity="warning",
+            title="This looks like a login node, and the training will run on its CPUs",
+            cause="Most sites end such work.",
+            evidence=[seen("host", f"{situation.host.scheduler}, no GPU, and not inside a job")],
+            fixes=[Fix(summary="Submit it as a job, with --scheduler or cluster.scheduler.")],
+        )
+
+
+def _missing(situation: Situation, project: Project, calls: dict[str, StageCall]) -> Iterator[Finding]:
+    needed = needed_modules(project, calls)
     missing = [name for name in needed if not situation.has(name)]
     if not missing:
         return
-    stack = ["--for", "deepspeed" if "deepspeed" in needed else "transformers"]
+    # For Megatron, torch must be of the toolkit's very CUDA, or apex will not build.
+    with_deepspeed = "megatron-deepspeed" if project.config.uses_megatron else "deepspeed"
+    stack = ["--for", with_deepspeed if "deepspeed" in needed else "transformers"]
     build = situation.command("trainwright", "build", TRAINING_ENV, "--python", situation.facts.target, *stack)
     fixes = []
     if any(name in INSTALLABLE for name in missing):
@@ -152,7 +168,7 @@ def _megatron(calls: dict[str, StageCall], python: str) -> Iterator[Finding]:
     elif unknown := unknown_flags(script, command[command.index(script) :]):
         advice = Fix(summary="Update the checkout, or change the settings that they come from.")
         yield _error("plan.megatron-flags", f"This Megatron does not know {join_words(unknown)}", script, advice)
-    for file in (one for one in settings["inputs"] if not os.path.isfile(one)):
+    if file := next((one for one in settings["inputs"] if not os.path.isfile(one)), None):
         advice = Fix(summary="megatron.data_path is the name of the .bin and .idx files, without the ending.")
         yield _error("plan.no-data", f"{file} does not exist", file, advice)
 

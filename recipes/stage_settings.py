@@ -1,12 +1,15 @@
 """From a config to the settings and the command of each of its stages."""
 
 import os
+import uuid
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
 from ..core.errors import UserError
-from .config import STAGES
+from ..core.text import suggest
+from .config import STAGES, Config
 from .config_rules import model_stage
 from .forecast.fitting import resolve_launch, setup_for
 from .forecast.machine import Machine
@@ -16,7 +19,7 @@ from .megatron_command import learning_arguments, megatrons_deepspeed_config, ru
 from .project import Project
 from .stages.batches import engine_for
 from .stages.chat import TEMPLATE_NAMES
-from .stages.stamps import is_done, upstream
+from .stages.stamps import is_done, read_stamp, upstream
 
 _FINE_TUNING = {"final_learning_rate": 0, "weight_decay": 0, "beta2": 0.999, "gradient_clip": 1, "keep_checkpoints": 1}
 
@@ -24,6 +27,21 @@ _FINE_TUNING = {"final_learning_rate": 0, "weight_decay": 0, "beta2": 0.999, "gr
 class StageCall(NamedTuple):
     settings: dict[str, Any]
     command: list[str] = []  # noqa: RUF012
+
+
+class Stages(NamedTuple):
+    calls: dict[str, StageCall]  # of the whole pipeline
+    finished: set[str]
+    wanted: set[str]
+
+    @property
+    def chosen(self) -> dict[str, StageCall]:
+        return {name: call for name, call in self.calls.items() if name in self.wanted}
+
+    @property
+    def pending(self) -> dict[str, StageCall]:
+        """Those that will really run."""
+        return {name: call for name, call in self.chosen.items() if name not in self.finished}
 
 
 def stage_calls(project: Project, python: str, machine: Machine) -> dict[str, StageCall]:
@@ -39,9 +57,31 @@ def stage_calls(project: Project, python: str, machine: Machine) -> dict[str, St
 
     config = project.config
     for name in config.stages:
-        if name in config.commands or config.runs_built_in(name):
+        is_idle = name in STAGES[:3] and _has_only_its_own_tokens(config)
+        if name in config.commands or (config.runs_built_in(name) and not is_idle):
             add(name)
     return calls
+
+
+def choose_stages(
+    project: Project, python: str, machine: Machine, only: Sequence[str] = (), *, afresh: bool = False
+) -> Stages:
+    """The stages in `only` bring along those that they read and that have never finished.
+
+    With `afresh`, the stages in `only`, or else all, set their outputs aside and begin again.
+    """
+    calls = stage_calls(project, python, machine)
+    for name in only:
+        if name not in calls:
+            hint = " It runs once sft.files names its data." if name == "sft" else suggest(name, calls)
+            raise UserError(f"This pipeline has no stage called {name}.{hint}")
+    wanted = set(only or calls)
+    for name in reversed(calls):
+        earlier = upstream(name, calls[name].settings) if name in wanted else []
+        wanted.update(one for one in earlier if not read_stamp(project.output / one).get("finished"))
+    for name in (only or calls) if afresh else ():
+        calls[name].settings["afresh"] = uuid.uuid4().hex
+    return Stages(calls, finished_stages(project, calls), wanted)
 
 
 def finished_stages(project: Project, calls: dict[str, StageCall]) -> set[str]:
@@ -169,7 +209,7 @@ class _Builder:
     def _has_corpus(self) -> bool:
         config = self._config
         if config.uses_megatron and config.megatron.data_path:
-            return "prepare" in config.stages
+            return "prepare" in config.stages and not _has_only_its_own_tokens(config)
         return any(stage in config.stages for stage in STAGES[:4])
 
     def _model(self, reader: str) -> dict[str, Any]:
@@ -182,6 +222,11 @@ class _Builder:
         micro_batch = setup_for(stage, self._config, self._machine, self._shape).micro_batch
         report = {"wandb": self._config.report.wandb_project, "tensorboard": self._config.report.tensorboard}
         return {"launch": self._launch, "report": report, "micro_batch_size": micro_batch}
+
+
+def _has_only_its_own_tokens(config: Config) -> bool:
+    """Then the data stages would have nothing but the built-in sample to work on, and nobody to read them."""
+    return config.uses_megatron and bool(config.megatron.data_path) and not config.data.files
 
 
 def _watching(source: str) -> dict[str, list[str]]:

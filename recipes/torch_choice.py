@@ -4,8 +4,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from ..checks.machine.modules import cuda_version
 from ..checks.situation import Situation, release
-from ..checks.torch_builds import Build, cpu_builds, cuda_builds, is_beyond_table
+from ..checks.torch_builds import Build, cpu_builds, cuda_builds, is_beyond_table, known_pythons
 from ..core.errors import UserError
 from ..core.facts import PipSettings, Toolkits, present
 
@@ -36,8 +37,15 @@ def choose_torch(situation: Situation, python: str, cuda: str | None = None) -> 
         system = f"{host.system} {host.machine}" + (f" (glibc {host.glibc})" if host.glibc else "")
         raise UserError(f"{reason} No torch build that trainwright knows suits Python {python} on {system}. {way_out}")
     if on_gpu and situation.stack.compiles:
-        every = cuda_builds(host, python, driver_cuda, capabilities, with_old=True)
-        matched, why = _matching_toolkit(situation, every, cuda)
+
+        def matching(version: str) -> tuple[list[Build], str]:
+            return _matching_toolkit(
+                situation, cuda_builds(host, version, driver_cuda, capabilities, with_old=True), cuda
+            )
+
+        matched, why = matching(python)
+        if not matched and (other := next((one for one in reversed(known_pythons()) if matching(one)[0]), None)):
+            why += f" Or make the environment from Python {other}, which has one."
         builds, reason = matched or builds, f"{reason} {why}".strip()
     return replace(choice_of(situation, python, builds, reason), uses_gpu_here=uses_gpu_here)
 
@@ -59,12 +67,8 @@ def _matching_toolkit(situation: Situation, builds: list[Build], asked: str | No
             # An old release is for where nothing else will do.
             current = [one for one in matched if release(one.version) >= (2, 4)]
             return current or matched, f"{situation.stack.title} compiles with CUDA {version}, so torch must match it."
-    if asked or here:
-        return (
-            [],
-            f"No torch that suits was built with CUDA {asked or here[0]}, so its builds will need another toolkit.",
-        )
-    return [], ""
+    lacking = asked or next(iter(here), None)
+    return [], f"No torch for this Python has CUDA {lacking}, so its builds will need another toolkit." * bool(lacking)
 
 
 def hardware(situation: Situation, cuda: str | None) -> tuple[bool, str | None, str]:
@@ -77,10 +81,12 @@ def hardware(situation: Situation, cuda: str | None) -> tuple[bool, str | None, 
         driver = situation.driver
         return True, driver.cuda, f"The {situation.gpus[0].name} has driver {driver.version}, for CUDA {driver.cuda}."
     driver_is_sick = situation.facts.driver is not None and situation.facts.driver.status in ("failed", "timed_out")
-    if situation.on_login_node or situation.host.nvidia_cards or driver_is_sick:
+    modules = present(situation.facts.modules)
+    is_for_other_nodes = situation.on_login_node or any(map(cuda_version, modules.loaded if modules else []))
+    if is_for_other_nodes or situation.host.nvidia_cards or driver_is_sick:
         toolkits = present(situation.facts.toolkits)
         guess = toolkits.selected.version if toolkits and toolkits.selected else None
-        place = "This looks like a login node" if situation.on_login_node else "The driver does not answer"
+        place = "This looks like a login node" if is_for_other_nodes else "The driver does not answer"
         assumed = f"the toolkit's CUDA {guess}" if guess else "a current driver"
         return True, guess, f"{place}, so {assumed} is assumed; `trainwright build --cuda` sets another."
     return False, None, "No NVIDIA GPU was found."

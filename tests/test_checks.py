@@ -294,3 +294,8 @@ def test_python_headers_and_gcc_matter_only_to_a_stack_that_compiles():
     )
     facts = with_python(facts, has_headers=False, torch=replace(facts.python.value.torch, oldest_gcc=11))
     assert (problems(facts), problems(facts, "torch")) == (["compiler.too-old", "build.no-python-headers"], [])
+
+
+def test_a_missing_torch_comes_before_the_apex_that_is_built_for_it():
+    errors = [one.id for one in diagnose(machine(), "megatron-deepspeed") if one.severity == "error"]
+    assert errors == ["packages.missing", "apex.missing"]

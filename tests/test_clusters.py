@@ -8,19 +8,24 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, cli_json, long, need, own_network, rig, shared
+from support import cli, cli_json, long, machine, need, own_network, rig, shared
 from training import log_of, losses, run, settings, states
 from trainwright.checks.jobs import judge_job
+from trainwright.checks.situation import Situation
 from trainwright.core import job_status
 from trainwright.core.errors import UserError
+from trainwright.core.facts import Modules, observed
 from trainwright.core.queues import JobState
 from trainwright.core.runs import find_run
 from trainwright.core.schedulers import SCHEDULERS
 from trainwright.core.schedulers.base import NoAnswer
 from trainwright.core.shell import one_line_word
-from trainwright.recipes.cluster.settings import read_hostfile
+from trainwright.recipes.activation import record_activation
+from trainwright.recipes.cluster.settings import read_hostfile, with_modules
+from trainwright.recipes.config import Cluster
 from trainwright.recipes.config_file import parse_config
 from trainwright.recipes.in_job.compare import at_fault, differences, pairings
+from trainwright.tui.placing import command_plan
 
 
 @pytest.fixture
@@ -301,3 +306,28 @@ def test_the_odd_node_out_of_many_is_named():
     titles = [one["title"] for one in differences(reports, 0)]
     assert titles[0].startswith("On n0, the set of network interfaces is eth0; on n1, n2, n3, n4, n5, n6 and 53 more")
     assert titles[1:] == ["The clock of n17 differs from the others'"]
+
+
+@pytest.mark.parametrize(
+    ("script", "runs_once"),
+    [
+        ('#PJM -L node=12\nM="env A=1 mpirun -np $PJM_NODE python3"\n$M x.py', True),
+        ("cd train\n  deepspeed x.py", True),
+        ("# not by mpirun here\npip install deepspeed x\npython x.py --deepspeed a.json", False),
+    ],
+)
+def test_ones_own_script_is_run_once_if_it_starts_the_ranks_itself(tmp_path, script, runs_once):
+    (tmp_path / "job.sh").write_text(script)
+    request = ["cluster.scheduler=pjm", "cluster.nodes=12"]
+    plan, findings = command_plan(["bash", "job.sh"], sys.executable, request, is_checked=False)
+    assert (plan.steps[0].argv == ["bash", "job.sh"]) == runs_once
+    assert [one.id for one in findings] == ["request.own-directives"] * ("#PJM" in script)
+
+
+def test_a_job_loads_the_modules_that_its_environment_was_made_with(tmp_path, monkeypatch):
+    situation = Situation(machine(modules=observed("present", Modules(system="Lmod", loaded=["gcc/9", "cuda/11.6"]))))
+    (step,) = record_activation(situation, str(tmp_path), "venv", is_new=True)
+    (tmp_path / "activate.sh").write_text(step.files[0].text)
+    assert with_modules(Cluster(scheduler="slurm"), f"{tmp_path}/bin/python").modules == ["gcc/9", "cuda/11.6"]
+    monkeypatch.setenv("LOADEDMODULES", "cuda/12.1")
+    assert with_modules(Cluster(scheduler="slurm"), f"{tmp_path}/bin/python").modules == ["cuda/12.1"]

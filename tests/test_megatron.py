@@ -1,10 +1,12 @@
 """Megatron-DeepSpeed's command. Its source cannot be installed from a package, so a stand-in takes its place."""
 
 import json
+import struct
 
 import pytest
 from support import cli_json, wait_until
 from training import resume, run, states
+from trainwright.recipes.forecast.figures import work_out
 from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.forecast.shapes import shape_of
 from trainwright.recipes.megatron_command import unknown_flags
@@ -97,3 +99,10 @@ def test_its_ranks_are_told_to_save_and_a_stop_is_not_taken_for_the_end(train_py
     assert (tmp_path / "output/pretrain/latest_checkpointed_iteration.txt").read_text() == "7"
     assert states(resume(answer)) == {"pretrain": "succeeded"}
     assert json.loads((tmp_path / "output/pretrain/ds_config.json").read_text())["train_batch_size"] == 8
+
+
+def test_ones_own_token_files_need_no_data_stage_and_are_the_corpus(tmp_path):
+    (tmp_path / "my-gpt2_text_document.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QB", 1, 8))
+    (tmp_path / "my-gpt2_text_document.bin").write_bytes(bytes(2000))
+    figures = work_out(draft_project(".", preset="megatron-345m", changes=OWN_DATA), Machine(gpus=1))
+    assert (figures.stages, figures.corpus.tokens) == (["pretrain"], 1000)

@@ -20,7 +20,7 @@ from trainwright.recipes.forecast.verdicts import judge
 from trainwright.recipes.pipeline import plan_pipeline
 from trainwright.recipes.preflight import preflight
 from trainwright.recipes.project import draft_project
-from trainwright.recipes.stage_settings import stage_calls
+from trainwright.recipes.stage_settings import choose_stages
 
 
 def gpus(count, gibibytes, capability=(8, 0)):
@@ -162,7 +162,7 @@ def before_the_run(*changes, preset="tiny", runtime=None, **facts):
     imports = {"torch": observed("present", Import(imported=True, torch=runtime or TorchRuntime()))}
     project = draft_project(".", preset=preset, changes=changes)
     found = preflight(
-        project, stage_calls(project, sys.executable, Machine()), machine(packages=packages, imports=imports, **facts)
+        project, choose_stages(project, sys.executable, Machine()), machine(packages=packages, imports=imports, **facts)
     )
     return {finding.id: finding.severity for finding in found}
 
@@ -188,3 +188,8 @@ def test_a_stage_run_alone_is_not_refused_for_a_later_ones_needs(venv):
     cli_json("init", ".", "--preset", "gpt3-175b")
     assert {one["id"] for one in cli_json("plan", code=1)["findings"]} >= {"plan.memory", "plan.disk"}
     assert cli_json("run", "--python", venv.python, "--stage", "prepare", code=0)["state"] == "succeeded"
+
+
+def test_training_on_a_login_node_is_warned_of():
+    assert before_the_run(torch="2.6.0+cpu", host={"scheduler": "slurm"}) == {"plan.login-node": "warning"}
+    assert before_the_run(torch="2.6.0+cpu", host={"scheduler": "slurm", "in_job": True}) == {}

@@ -6,10 +6,12 @@ import zipfile
 
 import pytest
 from support import Venv, cli, cli_json, machine
+from trainwright.checks.situation import Situation
 from trainwright.core.errors import UserError
-from trainwright.core.facts import PipSettings, Toolkit, Toolkits, observed
+from trainwright.core.facts import Modules, PipSettings, Toolkit, Toolkits, observed
 from trainwright.recipes.environment import plan_replace_torch, plan_training_env
 from trainwright.recipes.options import BuildOptions
+from trainwright.recipes.torch_choice import choose_torch
 
 PYTORCH = "--extra-index-url https://download.pytorch.org/whl/"
 
@@ -127,3 +129,14 @@ def test_real_pip_falls_back_within_the_users_index_and_never_swaps_torch(tmp_pa
 def test_a_second_build_does_nothing(train_python):
     answer = cli_json("build", "training-env", "--python", train_python, "--yes", code=0)
     assert (answer["state"], answer["stages"]) == ("succeeded", [])
+
+
+def test_a_loaded_cuda_module_decides_torch_and_names_the_python_that_has_one():
+    def notes(python):
+        modules = observed("present", Modules(system="Lmod", loaded=["cuda/11.6"]))
+        toolkits = observed("present", Toolkits(selected=Toolkit(home="/cuda", version="11.6")))
+        situation = Situation(machine(modules=modules, toolkits=toolkits), "megatron-deepspeed")
+        return choose_torch(situation, python).notes[0]
+
+    assert "torch 1.13.1 for CUDA 11.6" in notes("3.10.10")
+    assert "from Python 3.10, which has one" in notes("3.11.7")

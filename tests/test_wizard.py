@@ -14,6 +14,7 @@ from trainwright.core.control import start_run
 from trainwright.core.pythons import discover_pythons
 from trainwright.core.runs import find_run, list_runs
 from trainwright.recipes.pipeline import plan_command
+from trainwright.recipes.project import open_project
 from trainwright.tui.app import Wizard
 from trainwright.tui.widgets.loss_plot import LossPlot
 
@@ -231,8 +232,25 @@ async def test_a_recipe_is_chosen_refused_with_its_fix_and_another_run(venv, tmp
         await pilot.press("r", "down", "down", "enter")
         await see(app, "This comes first")
         await see(app, "torch is not installed")
+        await pilot.press("enter")
+        await see(app, "Complete a training environment")
         await pilot.press("r", "end", "enter")
         await see(app, "+FROM ")
         await pilot.press("enter")
         await see(app, "Done. Build it with: docker build")
     assert (tmp_path / "docker/Dockerfile").exists()
+
+
+@pytest.mark.slow
+async def test_a_job_is_described_in_the_form_and_its_config_written_alone(venv, tmp_path, monkeypatch):
+    (tmp_path / "pjsub").touch(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    app = Wizard(python=venv.python, step="pipeline")
+    async with app.run_test(size=SMALL) as pilot:
+        await see(app, "Submit to")
+        app.query_one("#scheduler").value, app.query_one("#nodes").value = "pjm", "2"
+        await see(app, "2 x CPU")
+        await pilot.click("#save")
+        await see(app, "trainwright run ")
+    cluster = open_project(str(tmp_path / "home/trainwright-projects/tiny")).config.cluster
+    assert (cluster.scheduler, cluster.nodes, list_runs()) == ("pjm", 2, [])

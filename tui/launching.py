@@ -14,10 +14,10 @@ from ..recipes.cluster.limits import judge_batches, judge_pjm
 from ..recipes.cluster.settings import requested, settled, spread_config
 from ..recipes.config import Cluster
 from ..recipes.forecast.machine import Machine, cluster_machine, machine_from
-from ..recipes.pipeline import chosen_calls, plan_pipeline
+from ..recipes.pipeline import plan_stages
 from ..recipes.preflight import needed_modules, preflight, preflight_for_nodes
 from ..recipes.project import Project
-from ..recipes.stage_settings import StageCall, finished_stages, stage_calls
+from ..recipes.stage_settings import choose_stages
 from .placing import CheckedPlan, nodes_python, settle
 
 
@@ -43,22 +43,15 @@ def project_plan(
     executable = working_python(python)
     if not is_checked:
         project, machine = placed(project, executable)
-        return CheckedPlan(plan_pipeline(project, executable, machine, only, afresh), [])
+        stages = choose_stages(project, executable, machine, only, afresh=afresh)
+        return CheckedPlan(plan_stages(project, executable, stages.chosen), [])
     project = replace(project, config=replace(project.config, cluster=Cluster()))
-    require_free(plan_pipeline(project, executable, only=only))
-    needed = needed_modules(project, _pending(project, executable, Machine(), only, afresh))
-    facts = gather_facts(executable, only_imports=needed)
-    machine = machine_from(facts)
-    findings = preflight(project, _pending(project, executable, machine, only, afresh), facts)
-    return CheckedPlan(plan_pipeline(project, executable, machine, only, afresh), findings)
-
-
-def _pending(
-    project: Project, python: str, machine: Machine, only: Sequence[str], afresh: bool
-) -> dict[str, StageCall]:
-    finished = set() if afresh else finished_stages(project, stage_calls(project, python, machine))
-    calls = chosen_calls(project, python, machine, only, afresh)
-    return {name: call for name, call in calls.items() if name not in finished}
+    # What to import must be known before the machine is, and the stages' processes and batches only after.
+    outline = choose_stages(project, executable, Machine(), only, afresh=afresh)
+    require_free(plan_stages(project, executable, {}))
+    facts = gather_facts(executable, only_imports=needed_modules(project, outline.pending))
+    stages = choose_stages(project, executable, machine_from(facts), only, afresh=afresh)
+    return CheckedPlan(plan_stages(project, executable, stages.chosen), preflight(project, stages, facts))
 
 
 def _cluster_of(project: Project) -> Cluster:
@@ -74,17 +67,16 @@ def _cluster_plan(
     project: Project, cluster: Cluster, python: str | None, only: Sequence[str], afresh: bool, is_checked: bool
 ) -> CheckedPlan:
     executable = nodes_python(cluster, python)
-    cluster, findings = settle(cluster, project.config, is_checked)
+    cluster, findings = settle(cluster, project.config, executable, is_checked)
     written, project, machine = project.config, _spread(project, cluster), cluster_machine(cluster)
     findings += judge_batches(written, project.config)
-    plan = plan_pipeline(project, executable, machine, only, afresh)
-    pending = _pending(project, executable, machine, only, afresh)
+    stages = choose_stages(project, executable, machine, only, afresh=afresh)
     if cluster.scheduler == "pjm":
-        findings += judge_pjm(cluster, has_data_stages="tokenize" in pending and "pretrain" in pending)
+        findings += judge_pjm(cluster, has_data_stages={"tokenize", "pretrain"} <= stages.pending.keys())
     if is_checked:
         facts = None if cluster.python and not python else gather_facts(executable, quick=True)
-        findings += preflight_for_nodes(project, pending, facts)
-    finished = {step.name for step in plan.steps} - pending.keys()
+        findings += preflight_for_nodes(project, stages, facts)
     by_horovod = project.config.launch.launcher == "horovod" and cluster.scheduler in ("pjm", "pbs")
-    plan = on_cluster(plan, cluster, finished=finished, all_reduce="horovod" if by_horovod else "torch")
+    plan = plan_stages(project, executable, stages.chosen)
+    plan = on_cluster(plan, cluster, finished=stages.finished, all_reduce="horovod" if by_horovod else "torch")
     return CheckedPlan(plan, worst_first(findings))

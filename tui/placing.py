@@ -15,8 +15,8 @@ from ..core.pythons import find_python, working_python
 from ..core.schedulers import SCHEDULERS, Slurm, enclosing_scheduler, installed_scheduler
 from ..core.schedulers.base import NoAnswer
 from ..recipes.cluster.jobs import node_check, on_cluster
-from ..recipes.cluster.limits import chosen_partition, judge_pjm, judge_slurm
-from ..recipes.cluster.settings import requested, settled
+from ..recipes.cluster.limits import chosen_partition, judge_own_script, judge_pjm, judge_slurm
+from ..recipes.cluster.settings import requested, settled, with_modules
 from ..recipes.config import Cluster, Config
 from ..recipes.pipeline import plan_command
 
@@ -30,8 +30,10 @@ def command_plan(command: list[str], python: str | None, changes: Sequence[str],
     cluster = requested(Cluster(), list(changes))
     if cluster == Cluster():
         return CheckedPlan(plan_command(command, os.getcwd(), working_python(python) if python else None), [])
-    plan = plan_command(command, os.getcwd(), nodes_python(cluster, python))
-    cluster, findings = settle(cluster, None, is_checked)
+    executable = nodes_python(cluster, python)
+    plan = plan_command(command, os.getcwd(), executable)
+    cluster, findings = settle(cluster, None, executable, is_checked)
+    findings += judge_own_script(command, cluster)
     advice = judge_pjm(cluster, has_data_stages=False) if cluster.scheduler == "pjm" else ()
     return CheckedPlan(on_cluster(plan, cluster, finished=set()), [*findings, *advice])
 
@@ -48,7 +50,7 @@ def node_check_plan(python: str | None, changes: Sequence[str], *, quick: bool) 
     executable, is_inside = nodes_python(cluster, python), cluster.scheduler == inside
     if is_inside and not cluster.nodes:
         raise UserError("Say with --nodes how many nodes this allocation has.")
-    cluster, findings = settle(cluster, None, not is_inside)
+    cluster, findings = settle(cluster, None, executable, not is_inside)
     step = node_check(cluster, executable, [os.getcwd()], "" if quick else "torch")
     plan = Plan(kind="command", name="nodes", title=step.title, cwd=os.getcwd(), steps=[step], python=executable)
     return CheckedPlan(
@@ -65,7 +67,8 @@ def nodes_python(cluster: Cluster, python: str | None) -> str:
     return python if python and os.path.isabs(python) and cluster.scheduler == "pjm" else find_python(python)
 
 
-def settle(cluster: Cluster, config: Config | None, is_checked: bool) -> tuple[Cluster, list[Finding]]:
+def settle(cluster: Cluster, config: Config | None, python: str, is_checked: bool) -> tuple[Cluster, list[Finding]]:
+    cluster = with_modules(cluster, python)
     scheduler = SCHEDULERS.get(cluster.scheduler)
     is_here = scheduler and shutil.which(scheduler.submitter)
     if scheduler and is_checked and not is_here:

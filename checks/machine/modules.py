@@ -13,7 +13,7 @@ _CUDA_MODULE = re.compile(r"(?:^|/)(?:cuda|cudatoolkit|cuda-toolkit)/(\d+\.\d+)[
 _BUILT_FOR_CUDA = re.compile(r"(?:^|/)(cudnn|nccl)/.*?cuda-?(\d+(?:\.\d+)?)", re.IGNORECASE)
 
 
-def _cuda_version(module: str) -> str | None:
+def cuda_version(module: str) -> str | None:
     found = _CUDA_MODULE.search(module)
     return found[1] if found else None
 
@@ -23,13 +23,13 @@ def switch_cuda_module(situation: Situation, wanted: str, *, exact: bool = False
     modules = present(situation.facts.modules)
     if modules is None:
         return None
-    offered = {name: version for name in modules.available if (version := _cuda_version(name))}
+    offered = {name: version for name in modules.available if (version := cuda_version(name))}
     same_major = [name for name, version in offered.items() if release(version)[0] == release(wanted)[0]]
     fitting = [name for name in same_major if offered[name] == wanted] or ([] if exact else same_major)
     if not fitting or fitting[-1] in modules.loaded:
         return None
     # Lmod would swap by itself, but Environment Modules refuses a second version.
-    stale = [name for name in reversed(modules.loaded) if _cuda_version(name) or _is_for_other_cuda(name, wanted)]
+    stale = [name for name in reversed(modules.loaded) if cuda_version(name) or _is_for_other_cuda(name, wanted)]
     unload = [situation.command("module", "unload", *stale)] if stale else []
     load = situation.command("module", "load", fitting[-1], *_successors(modules, stale, offered[fitting[-1]]))
     return Fix(summary=f"Load this site's CUDA {offered[fitting[-1]]} module.", commands=[*unload, load])
@@ -56,7 +56,7 @@ def check_modules(situation: Situation) -> Iterator[Finding]:
     if modules is None or situation.waits_for("python", "toolkits"):
         return
     evidence = [seen(modules.system, "loaded: " + (" ".join(modules.loaded) or "nothing"))]
-    loaded_cuda = next(filter(None, map(_cuda_version, modules.loaded)), None)
+    loaded_cuda = next(filter(None, map(cuda_version, modules.loaded)), None)
     wanted = situation.torch_cuda
     if loaded_cuda and wanted and release(loaded_cuda)[0] != release(wanted)[0]:
         toolkits = present(situation.facts.toolkits)

@@ -1,13 +1,16 @@
 """Hold a request against what the cluster has, before it is left to wait."""
 
+import re
 from collections.abc import Iterator
 
 from ...checks.findings import Finding, Fix, Severity, seen
 from ...core.queues import Node, Partition
+from ...core.schedulers import SCHEDULERS
 from ...core.text import suggest
 from ..config import Cluster, Config, format_time, parse_time
 from ..config_rules import training_stages
 from .directives import UNIT, pjm_shape
+from .spreading import own_script
 
 # Fugaku's resource groups: the least and most nodes, and the most hours. Read on 2026-12-25; other sites differ.
 _FUGAKU_GROUPS = {"small": (1, 384, 72), "large": (385, 12288, 24)}
@@ -97,6 +100,14 @@ def judge_pjm(cluster: Cluster, has_data_stages: bool) -> Iterator[Finding]:
         yield _finding(
             "idle", "info", title, "pipeline", "one job", "First run --stage tokenize, which takes one node."
         )
+
+
+def judge_own_script(command: list[str], cluster: Cluster) -> Iterator[Finding]:
+    if cluster.scheduler and (lines := re.findall(r"(?m)^#(?:SBATCH|PJM|PBS) .*", own_script(command))):
+        title = "The script's own directives are not read, since it runs inside trainwright's job script"
+        submitter = SCHEDULERS[cluster.scheduler].submitter
+        remedy = f"Give them as options or in cluster.directives. Or submit it with {submitter}, and `watch JOB_ID`."
+        yield _finding("own-directives", "warning", title, "script", "\n".join(lines[:6]), remedy)
 
 
 def judge_batches(written: Config, spread: Config) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Join a site's settings, a config's and the command line's into one request."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from ...core.errors import UserError
 from ...core.queues import Partition
 from ...core.site import read_site_files, settings_folders
 from ...core.storage import absolute
+from ..activation import recorded_modules
 from ..config import Cluster, Config, format_time, parse_time
 from ..config_file import change_config, with_cluster
 from ..config_rules import ranks_in_a_replica, training_stages
@@ -82,8 +84,6 @@ def settled(cluster: Cluster, config: Config | None, partition: Partition | None
     most_seconds = partition.most_seconds if partition else None
     seconds = parse_time(cluster.time) or min(_DEFAULT_SECONDS, most_seconds or _DEFAULT_SECONDS)
     is_pbs_default = cluster.scheduler == "pbs" and not cluster.cpus_per_node  # there the queue says how many
-    is_elsewhere = cluster.scheduler == "pjm" or cluster.python  # the login node's modules may be for another CPU
-    loaded = [] if is_elsewhere else list(filter(None, os.environ.get("LOADEDMODULES", "").split(":")))
     return replace(
         cluster,
         nodes=nodes,
@@ -91,8 +91,15 @@ def settled(cluster: Cluster, config: Config | None, partition: Partition | None
         gpus_per_node=gpus,
         cpus_per_node=0 if is_pbs_default else cpus,
         time=format_time(seconds),
-        modules=cluster.modules or loaded,
     )
+
+
+def with_modules(cluster: Cluster, python: str) -> Cluster:
+    """Where none are named: those that are loaded now, or else those that `python`'s environment was made with."""
+    if cluster.modules or cluster.scheduler == "pjm" or cluster.python:  # a login node's may be for another CPU
+        return cluster
+    loaded = list(filter(None, os.environ.get("LOADEDMODULES", "").split(":")))
+    return replace(cluster, modules=loaded or recorded_modules(python))
 
 
 def spread_config(config: Config, cluster: Cluster, output: Path) -> Config:
@@ -119,10 +126,7 @@ def spread_config(config: Config, cluster: Cluster, output: Path) -> Config:
 
 
 def shape_nodes(shape: str) -> int:
-    count = 1
-    for side in re.findall(r"\d+", shape):
-        count *= int(side)
-    return count if shape else 0
+    return math.prod(map(int, re.findall(r"\d+", shape))) if shape else 0
 
 
 def read_hostfile(name: str) -> dict[str, int]:

@@ -1,7 +1,9 @@
 """The commands that start something on every node."""
 
+import contextlib
 import json
 import os
+import re
 from typing import Any
 
 from ...core.errors import UserError
@@ -10,7 +12,10 @@ from ..stages.placeholders import HEAD, LAUNCH, NODE, NODE_FILE, PORT, VARIABLES
 from .settings import read_hostfile
 
 # These start their own processes on the other nodes.
-SPREADING_PROGRAMS = ("srun", "mpirun", "mpiexec", "orterun", "horovodrun", "deepspeed", "pdsh", "pbsdsh")
+_SPREADING = ("srun", "mpirun", "mpiexec", "orterun", "horovodrun", "deepspeed", "pdsh", "pbsdsh")
+# As a word with arguments. In a script, "deepspeed" is as often a package, a folder or a flag as it is the launcher.
+_CALLS_ONE = re.compile(rf"(?m)(?<![\w.-])(?:{'|'.join(set(_SPREADING) - {'deepspeed'})})[ \t]|^\s*deepspeed[ \t]")
+_LONGEST_SCRIPT = 1 << 20
 
 
 def node_starter(cluster: Cluster) -> list[str]:
@@ -86,5 +91,18 @@ def check_command(cluster: Cluster, python: str, folders: list[str], all_reduce:
     return [python, LAUNCH, "--job", "check", json.dumps({**request, "each": each}), *starter]
 
 
+def own_script(command: list[str]) -> str:
+    """The start of the shell script that `command` runs, without its comments. Directives are kept."""
+    by_shell = os.path.basename(command[0]) in ("sh", "bash", "zsh")
+    name = next((word for word in command[by_shell:] if not word.startswith("-")), "")
+    start = b""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(name):
+            with open(name, "rb") as file:
+                start = file.read(_LONGEST_SCRIPT)
+    is_script = by_shell or re.match(rb"#!.*sh\b", start)
+    return re.sub(r"(?m)(^|\s)#(?!SBATCH|PJM|PBS).*", "", start.decode(errors="replace")) if is_script else ""
+
+
 def spreads_itself(command: list[str]) -> bool:
-    return os.path.basename(command[0]) in SPREADING_PROGRAMS
+    return os.path.basename(command[0]) in _SPREADING or bool(_CALLS_ONE.search(own_script(command)))

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
+import os
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec import Struct
 from ...core.errors import UserError
 from ..config_rules import training_stages
 from ..project import Project
-from ..stage_settings import finished_stages, stage_calls
+from ..stage_settings import Stages, choose_stages
 from ..stages.checkpoints import RESULTS, whole_checkpoints
 from ..stages.job import read_json
 from ..stages.stamps import is_unchanged
@@ -89,30 +89,31 @@ def work_out(
     corpus_tokens: int | None = None,
     *,
     has_data: bool = True,
-    to_run: Collection[str] | None = None,
+    stages: Stages | None = None,
 ) -> Figures:
-    """`has_data` is false for a bare preset, whose corpus is not known. Stages not in `to_run` count as finished."""
+    """`has_data` is false for a bare preset, whose corpus is not known. `stages` are those of a run about to start."""
     config, shape = project.config, shape_of(project)
     machine = machine_for(config, machine)
     try:
-        calls = stage_calls(project, "python", machine)
+        stages = stages or choose_stages(project, "python", machine)
     except UserError:
         if has_data:
             raise
-        calls = {}
-    finished = finished_stages(project, calls) if has_data else set()
+        stages = Stages({}, set(), set())
+    calls = stages.calls
+    finished = calls.keys() - stages.pending if has_data else set()
     setups = {stage: setup_for(stage, config, machine, shape) for stage in training_stages(config)}
     demands = [
         Demand(stage=stage, setup=setup, memory=estimate_memory(shape, setup) if shape else None)
         for stage, setup in setups.items()
     ]
     corpus = CorpusSize(corpus_tokens, 0, is_exact=True) if corpus_tokens else None
-    if not corpus and "tokenize" in finished:
+    if not corpus and config.uses_megatron and config.megatron.data_path:
+        corpus = _indexed_corpus(project.path(config.megatron.data_path))
+    elif not corpus and "tokenize" in stages.finished and has_data:
         corpus = CorpusSize(count_tokens(project.output, "train"), 0, is_exact=True)
     elif not corpus and has_data and "prepare" in calls and "prepare" not in config.commands:
         corpus = estimate_corpus(project)
-    if to_run is not None:
-        finished = calls.keys() - to_run
     pretrains = "pretrain" in setups
     measured = _measured_speed(project, machine, shape) if pretrains and has_data else None
     to_write = None
@@ -136,6 +137,14 @@ def work_out(
         data_bytes=_data_bytes(project, corpus, calls.keys() - finished) if corpus else None,
         free_disk_bytes=_free_bytes(project.output) if has_data and not machine.is_stated else None,
     )
+
+
+def _indexed_corpus(prefix: str) -> CorpusSize | None:
+    """Of Megatron's own files. The .idx has the type of the ids in its 18th byte."""
+    with contextlib.suppress(OSError), open(f"{prefix}.idx", "rb") as index:
+        if width := {b"\x08": 2, b"\x04": 4}.get(index.read(18)[17:]):
+            return CorpusSize(os.path.getsize(f"{prefix}.bin") // width, 0, is_exact=True)
+    return None
 
 
 def _measured_speed(project: Project, machine: Machine, shape: Shape | None) -> float | None:

@@ -20,7 +20,7 @@ def judge(config: Config, figures: Figures) -> list[Finding]:
         *(_processes(config, figures, pending[0]) if pending else ()),
         *(finding for demand in pending for finding in _memory(config, figures, demand)),
         *_disk(config, figures),
-        *(_budget(figures) if "pretrain" not in figures.finished else ()),
+        *(_budget(config, figures) if "pretrain" not in figures.finished else ()),
     ]
     return worst_first(findings)
 
@@ -116,10 +116,13 @@ def _disk(config: Config, figures: Figures) -> Iterator[Finding]:
     )
 
 
-def _budget(figures: Figures) -> Iterator[Finding]:
+def _budget(config: Config, figures: Figures) -> Iterator[Finding]:
     tokens, corpus, passes = figures.tokens, figures.corpus, figures.passes
     if tokens and corpus and passes and passes > _MOST_USEFUL_PASSES:
         about = "" if corpus.is_exact else "about "
+        remedy = f'For one pass, set tokens = "{format_count(corpus.tokens)}" and steps = 0. Or add text.'
+        if corpus.text_bytes and not config.data.files:
+            remedy = "That corpus is the built-in sample. Name your own text in data.files."
         yield Finding(
             id="plan.repeats-corpus",
             severity="warning",
@@ -127,9 +130,7 @@ def _budget(figures: Figures) -> Iterator[Finding]:
             cause=f"It holds {about}{format_count(corpus.tokens)}. After {_MOST_USEFUL_PASSES} passes a model gains "
             "little, and begins to learn it by heart.",
             evidence=[seen("pretrain", f"{figures.steps:,} steps")],
-            fixes=[
-                Fix(summary=f'For one pass, set tokens = "{format_count(corpus.tokens)}" and steps = 0. Or add text.')
-            ],
+            fixes=[Fix(summary=remedy)],
         )
     elif tokens and figures.parameters and (ratio := figures.tokens_per_parameter or 0) > 10 * TOKENS_A_PARAMETER:
         usual = format_count(TOKENS_A_PARAMETER * figures.parameters)

@@ -11,7 +11,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Button, Input, Label, Select, Static
 
-from ...checks.findings import TRAINING_ENV
+from ...checks.findings import TRAINING_ENV, first_recipe
 from ...core.control import start_run
 from ...core.plans import Plan
 from ...core.progress import compile_progress
@@ -52,6 +52,7 @@ class FixStep(Step):
         self._job = Job(self, self._failed)
         self._view = RunView(on_snapshot=self._progressed, on_error=self.show_problem)
         self._building = False
+        self._comes_first: str | None = None  # the recipe that the chosen one waits for
 
     def compose(self) -> ComposeResult:
         with Horizontal(classes="field", id="fix-choices"):
@@ -64,8 +65,9 @@ class FixStep(Step):
             yield Static(id="plan")
         yield self._view
         with Horizontal(classes="buttons"):
-            yield Button("Run this plan", variant="primary", compact=True, id="run-plan")
-            yield Button("Plan again", variant="primary", compact=True, id="replan")
+            yield Button("Run this plan", compact=True, id="run-plan")
+            yield Button("", compact=True, id="first-things")
+            yield Button("Plan again", compact=True, id="replan")
             yield Button("Stop", compact=True, id="stop-build")
             yield Button("Go on to training", compact=True, id="skip-fix")
 
@@ -87,6 +89,7 @@ class FixStep(Step):
         self.query_one("#plan-box").display, self._view.display = not building, building
         for button in self.query(Button):
             button.display = button.id in buttons
+            button.variant = "primary" if buttons[:1] == (button.id,) and button.id != "stop-build" else "default"
         self.refresh_bindings()
         if self.display:
             # Never on Stop, where one Enter too many would land.
@@ -132,7 +135,11 @@ class FixStep(Step):
     def _show_plan(self, plan: Plan | UnmetError) -> None:
         if isinstance(plan, UnmetError):
             self.query_one("#plan", Static).update(Group(*map(whole_finding, plan.findings)))
-            self._arrange("This comes first. Nothing was changed.", "replan", "skip-fix")
+            self._comes_first = first_recipe(plan.findings)
+            if self._comes_first:
+                self.query_one("#first-things", Button).label = RECIPES[self._comes_first].action
+            first = ["first-things"] if self._comes_first else []
+            self._arrange("This comes first. Nothing was changed.", *first, "replan", "skip-fix")
             return
         self.plan = plan
         if plan.steps:
@@ -143,6 +150,11 @@ class FixStep(Step):
         lines = [f"{short_path(plan.writes or '')} has all that this recipe makes.", *plan.notes, plan.afterwards]
         self.query_one("#plan", Static).update(plain("\n".join(lines)))
         self._arrange("Nothing to do.", "skip-fix")
+
+    @on(Button.Pressed, "#first-things")
+    def _plan_what_comes_first(self) -> None:
+        self.choices.recipe, self.query_one(PathInput).value = self._comes_first, ""
+        self._make_plan()
 
     @on(Button.Pressed, "#run-plan")
     def _run_plan(self) -> None:

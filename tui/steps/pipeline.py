@@ -1,9 +1,11 @@
 """Step 4: describe a pipeline, see what it will take, and launch it."""
 
+import re
 import shlex
 from typing import NamedTuple
 
-from rich.console import Group
+from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
@@ -14,9 +16,12 @@ from textual.widgets import Button, Input, Label, Select, Static
 from ...checks.findings import Finding, first_recipe, has_error
 from ...core.control import start_run
 from ...core.errors import UserError
+from ...core.queues import SCHEDULER_TITLES
 from ...core.runs import Run
+from ...core.schedulers import installed_scheduler
+from ...core.shell import command_line
 from ...core.storage import absolute
-from ...core.text import join_words
+from ...core.text import join_words, printable
 from ...recipes.config import CONFIG_NAME
 from ...recipes.forecast.figures import Figures, work_out
 from ...recipes.forecast.machine import Machine
@@ -31,6 +36,7 @@ from ..widgets.path_input import PathInput
 from .base import Choices, Step
 
 _TYPING_PAUSE_SECONDS = 0.25
+_WARNING_SECONDS = 15
 _LAUNCHERS = ("torchrun", "deepspeed", "mpirun", "horovod", "single")
 _SETTINGS = {
     "sft": "sft.files",
@@ -38,6 +44,10 @@ _SETTINGS = {
     "speed": "pretrain.tokens_per_second",
     "launcher": "launch.launcher",
     "zero": "launch.zero",
+    "scheduler": "cluster.scheduler",
+    "nodes": "cluster.nodes",
+    "gpus": "cluster.gpus_per_node",
+    "time": "cluster.time",
 }
 
 
@@ -72,6 +82,10 @@ class PipelineStep(Step):
     PipelineStep .field { margin-top: 0; }
     PipelineStep .field > Label.second { width: 12; padding-left: 2; }
     PipelineStep .field.pair > Input, PipelineStep .field.pair > Select { max-width: 44; }
+    PipelineStep #job { max-width: 113; }
+    PipelineStep #job > Label.inner { width: auto; padding: 0 1 0 2; }
+    PipelineStep #job > Select { width: 18; }
+    PipelineStep #job > #time { width: 11; }
     PipelineStep .buttons { margin: 1 0; }
     PipelineStep #pipeline-python-row { height: auto; }
     PipelineStep #fix-first, PipelineStep #launch-anyway { display: none; }
@@ -112,6 +126,13 @@ class PipelineStep(Step):
             yield Select([(name, name) for name in _LAUNCHERS], prompt="the preset's", compact=True, id="launcher")
             yield Label("ZeRO", classes="second")
             yield Select([(str(n or "none"), str(n)) for n in range(4)], prompt="the preset's", compact=True, id="zero")
+        with Horizontal(classes="field", id="job"):
+            yield Label("Submit to")
+            places = [(SCHEDULER_TITLES[name], name) for name in filter(None, [installed_scheduler()])]
+            yield Select([*places, ("none", "none")], prompt="if configured", compact=True, id="scheduler")
+            for name, label, hint in (("nodes", "Nodes", "1"), ("gpus", "GPUs each", "1"), ("time", "Time", "1:00:00")):
+                yield Label(label, classes="inner")
+                yield Input(id=name, placeholder=hint, compact=True)
         with Horizontal(classes="field"):
             yield Label("More")
             yield Input(id="more", placeholder="any settings, as in launch.processes=2 model.layers=4", compact=True)
@@ -125,6 +146,9 @@ class PipelineStep(Step):
             yield Button("Launch anyway", variant="warning", compact=True, id="launch-anyway")
         yield Static(classes="problem")
         yield Static(id="forecast")
+
+    def on_mount(self) -> None:
+        self.query_one("#job").display = installed_scheduler() is not None
 
     def enter(self) -> None:
         choices = self.choices
@@ -219,15 +243,23 @@ class PipelineStep(Step):
     @on(Button.Pressed, "#fix-first")
     def _fix(self) -> None:
         self.choices.recipe = first_recipe(self._refusal)
-        if any("--for deepspeed" in command for one in self._refusal for command in one.commands):
-            self.choices.stack = "deepspeed"
+        commands = " ".join(command for one in self._refusal for command in one.commands)
+        self.choices.stack = next(iter(re.findall(r"--for ((?:megatron-)?deepspeed)\b", commands)), self.choices.stack)
         self.go_to("fix")
 
     @on(Button.Pressed, "#save")
     def _save(self) -> None:
         def tell(project: Project) -> None:
-            self.notify(f"The config is {short_path(project.config_path)}", markup=False)
+            self._forecasting.abandon()
+            self.show_problem()
+            run = command_line(["trainwright", "run", str(project.config_path.parent), *named_python])
+            lines = [marked("ok", f"The config is {short_path(project.config_path)}"), plain("Edit it, and then run:")]
+            self.query_one("#forecast", Static).update(Group(*lines, command_text(run)))
 
+        python = self.choices.new_venv or self.choices.python
+        named_python = ["--python", str(python)] if python else []
+        if self._pause:
+            self._pause.stop()
         try:
             self._launching.once(self._form().save, tell)
         except UserError as mistake:
@@ -261,27 +293,30 @@ class PipelineStep(Step):
         self._show_mistake(message)
         self.query_one("#data").focus()
 
-    def _launched(self, outcome: Run | list[Finding]) -> None:
+    def _launched(self, outcome: tuple[Run | None, list[Finding]]) -> None:
+        run, findings = outcome
         self._set_busy(False)
-        if isinstance(outcome, list):
-            self._show_refusal(outcome)
+        if run is None:
+            self._show_refusal(findings)
             return
+        for warning in (one for one in findings if one.severity == "warning"):
+            self.notify(printable(warning.title), severity="warning", timeout=_WARNING_SECONDS, markup=False)
         self.query_one("#folder", PathInput).value = ""  # so that the next launch gets a folder of its own
-        self.choices.watching = outcome
+        self.choices.watching = run
         self.go_to("monitor")
 
 
-def _launch(form: _Form, python: str | None, is_checked: bool) -> Run | list[Finding]:
+def _launch(form: _Form, python: str | None, is_checked: bool) -> tuple[Run | None, list[Finding]]:
     plan, findings = project_plan(form.project(), python, is_checked=is_checked)
     if is_checked and has_error(findings):
-        return findings
+        return None, findings
     form.save()
-    return start_run(plan)
+    return start_run(plan), findings
 
 
-def _briefly(findings: list[Finding], with_commands: bool = False) -> list[Text]:
-    lines = []
+def _briefly(findings: list[Finding], with_commands: bool = False) -> list[RenderableType]:
+    lines: list[RenderableType] = []
     for finding in findings:
         lines += [marked(finding.severity, finding.title), *(plain(f"  {fix.summary}") for fix in finding.fixes[:1])]
-        lines += [Text.assemble("  ", command_text(command)) for command in finding.commands if with_commands]
+        lines += [Padding(command_text(command), (0, 0, 0, 2)) for command in finding.commands if with_commands]
     return lines
