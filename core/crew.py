@@ -102,7 +102,7 @@ class Crew:
         groups: dict[int | None, list[tuple[float, int, str]]] = defaultdict(list)
         cpu, compilers = {}, set()
         for pid, member in self._members.items():
-            with contextlib.suppress(psutil.Error), member.process.oneshot():
+            with contextlib.suppress(psutil.Error, OSError), member.process.oneshot():
                 cpu[pid] = sum(member.process.cpu_times()[:2])
                 groups[self.rank_of[pid]].append((member.process.create_time(), pid, member.process.status()))
                 compilers.add(member.process.name())
@@ -136,7 +136,7 @@ class Crew:
         folders = {member.extensions for member in self._members.values() if member.extensions}
         locks = {str(lock) for folder in folders for form in ("*/lock", "*/*/lock") for lock in folder.glob(form)}
         for member in self._members.values() if locks else []:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 held = {file.path for file in member.process.open_files()}
                 locks = {lock for lock in locks if os.path.realpath(lock) not in held}
         return sorted(map(printable, locks))
@@ -145,7 +145,7 @@ class Crew:
 def _families(roots: set[int]) -> list[psutil.Process]:
     found: dict[int, psutil.Process] = {}
     for root in sorted(roots):  # a parent is most often the older, and brings the others along
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             if root not in found:
                 found[root] = psutil.Process(root)
                 found |= {one.pid: one for one in found[root].children(recursive=True)}

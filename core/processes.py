@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import locale
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import psutil
 
 _running: set["subprocess.Popen[bytes]"] = set()
 _OUTPUT_LIMIT_BYTES = 1 << 20
+_FIRST_FATAL_STATUS, _MINUS_ONE = 0xC000_0000, 0xFFFF_FFFF
 
 
 class Outcome(NamedTuple):
@@ -59,7 +61,14 @@ def capture(
             if child.returncode is None:
                 end_group(child.pid, force=True)
         output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_LIMIT_BYTES))
-        return Outcome(exit_code, output.read().decode(errors="replace").replace("\r\n", "\n"))
+        return Outcome(exit_code, _decode(output.read()).replace("\r\n", "\n"))
+
+
+def _decode(output: bytes) -> str:
+    try:
+        return output.decode()
+    except UnicodeDecodeError:  # as from most programs on a Japanese Windows
+        return output.decode(locale.getpreferredencoding(False), errors="replace")
 
 
 @atexit.register
@@ -111,7 +120,7 @@ def start_time(pid: int) -> float | None:
     """When a live process started. With its pid, this tells it from a later process that got the same pid."""
     try:
         process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
+        if psutil.POSIX and process.status() == psutil.STATUS_ZOMBIE:
             return None
         # On Linux, count from boot: the wall-clock figure moves when the clock is set.
         return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
@@ -134,8 +143,13 @@ def is_alive(pid: int | None, started: float | None) -> bool:
     return now is not None and started is not None and abs(now - started) < 1.5
 
 
-def signal_name(number: int) -> str:
+def fatal_signal(exit_code: int) -> str | None:
+    """What killed a process, if anything did. Windows says so by an NTSTATUS in place of the exit code."""
+    if exit_code >= _FIRST_FATAL_STATUS and exit_code != _MINUS_ONE:
+        return f"exception {exit_code} (0x{exit_code:X})"
+    if exit_code >= 0:
+        return None
     try:
-        return signal.Signals(number).name
+        return signal.Signals(-exit_code).name
     except ValueError:
-        return f"signal {number}"
+        return f"signal {-exit_code}"

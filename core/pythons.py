@@ -1,5 +1,6 @@
 """Find the Pythons on this machine."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -31,13 +32,23 @@ class FoundPython(Struct, kw_only=True, frozen=True):
 
 def shell_python() -> str | None:
     """The `python` that the user's shell would run."""
-    found = shutil.which("python") or shutil.which("python3")
-    return os.path.abspath(found) if found else None
+    # On Windows, python.org's installer puts only its launcher on PATH.
+    names = ("python", "python3", "py") if sys.platform == "win32" else ("python", "python3")
+    found = (path for name in names if (path := shutil.which(name)) and not _only_opens_the_store(Path(path)))
+    return next(map(os.path.abspath, found), None)
+
+
+def _only_opens_the_store(program: Path) -> bool:
+    return program.parent.name == "WindowsApps" and not any(program.parent.glob("PythonSoftwareFoundation.*"))
+
+
+def _is_go_between(executable: str) -> bool:
+    return os.path.basename(os.path.dirname(executable)) == "shims" or os.path.basename(executable).lower() == "py.exe"
 
 
 def is_shell_python(executable: str) -> bool:
     default = shell_python()
-    if default and os.path.basename(os.path.dirname(default)) == "shims" and default != executable:
+    if default and _is_go_between(default) and default != executable:
         try:
             default = working_python(default)
         except UserError:
@@ -94,7 +105,9 @@ def discover_pythons() -> list[FoundPython]:
         default = None
     found: dict[str, FoundPython] = {}
     folders = [folder for folder in os.get_exec_path() if not folder.endswith("shims")]
-    on_path = [absolute(path) for folder in folders if (path := shutil.which("python3", path=folder))]
+    name = "python.exe" if sys.platform == "win32" else "python3"
+    on_path = [absolute(path) for folder in folders if (path := shutil.which(os.path.join(folder, name)))]
+    on_path = [path for path in on_path if not _only_opens_the_store(path)]
     for executable in filter(None, [default, *map(_interpreter_in, _candidate_prefixes()), *on_path]):
         prefix = executable.parent.parent if executable.parent.name in ("bin", "Scripts") else executable.parent
         is_default = executable == default
@@ -129,6 +142,23 @@ def _candidate_prefixes() -> Iterator[Path]:
     yield from (Path(line) for line in read_if_there(home / ".conda/environments.txt").splitlines() if line.strip())
     for folder in (Path(variables.get("PYENV_ROOT") or home / ".pyenv"), home / ".pyenv/pyenv-win"):
         yield from _children(folder / "versions")
+    yield from _registered_prefixes()
+
+
+def _registered_prefixes() -> Iterator[Path]:
+    """Those that Windows installers record, by PEP 514."""
+    if sys.platform == "win32":
+        import winreg
+
+        def keys(hive: int, path: str) -> Iterator[str]:
+            with contextlib.suppress(OSError), winreg.OpenKey(hive, path) as key:
+                yield from (rf"{path}\{winreg.EnumKey(key, index)}" for index in range(winreg.QueryInfoKey(key)[0]))
+
+        for hive in (winreg.HKEY_CURRENT_USER, winreg.HKEY_LOCAL_MACHINE):
+            for release in (one for company in keys(hive, r"Software\Python") for one in keys(hive, company)):
+                with contextlib.suppress(OSError):
+                    yield Path(winreg.QueryValue(hive, rf"{release}\InstallPath"))
+    yield from ()
 
 
 def _describe(executable: Path, prefix: Path, is_shell_default: bool) -> FoundPython:
@@ -140,7 +170,8 @@ def _describe(executable: Path, prefix: Path, is_shell_default: bool) -> FoundPy
     elif prefix.parent.name == "versions" and "pyenv" in str(prefix):
         kind, clue = "pyenv", prefix.name
     else:
-        kind, clue = "system", os.path.basename(os.path.realpath(executable))
+        dlls = (f"3.{dll.stem.removeprefix('python3')}" for dll in prefix.glob("python3[0-9]*.dll"))
+        kind, clue = "system", next(dlls, os.path.basename(os.path.realpath(executable)))
     version = re.search(r"[23]\.\d+(\.\d+)?", clue)
     patterns = ("lib/python3*/site-packages/torch-[0-9]*-info", "Lib/site-packages/torch-[0-9]*-info")
     torch = next((path.stem.split("-")[1] for pattern in patterns for path in prefix.glob(pattern)), None)

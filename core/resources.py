@@ -12,15 +12,12 @@ import psutil
 from msgspec.structs import replace
 
 from .crew import Crew, describe_process
-from .facts import Driver, Fact, observed
 from .gpu_polling import poll_gpus
 from .observe.limits import cgroup_memory_limits
 from .runs import Run
 from .samples import SAMPLES_VERSION, GpuLoad, GpuProcess, HostLoad, Sample, Space
 from .storage import read_if_there
 from .text import printable
-
-__all__ = ["HostLoad", "Sampler"]
 
 _FIRST_LOOK_SECONDS = 0.1  # a rate takes two readings
 _NOT_A_WIRE = ("lo", "Loopback", "veth", "docker", "br-", "bond")  # local, or counted again on the real interface
@@ -59,9 +56,6 @@ class Sampler:
             compilers=crew.compilers if crew else [],
             stale_locks=crew.stale_locks if crew else [],
         )
-
-    def gpus(self) -> Fact[Driver]:
-        return poll_gpus() or observed("timed_out", detail="the NVIDIA driver has not answered yet")
 
     def host(self, seconds: float) -> HostLoad:
         """Blocks for `seconds`. The rates are those since the last call."""

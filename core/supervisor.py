@@ -19,7 +19,7 @@ from .plans import Step
 from .portable.files import write_whole
 from .portable.secrets import without_stand_ins
 from .portable.stop_requests import RUN_VARIABLE, tell_listeners
-from .processes import end_group, environment_for, own_command, own_group, signal_name, start_time
+from .processes import end_group, environment_for, fatal_signal, own_command, own_group, start_time
 from .pythons import find_python
 from .recording import record_samples
 from .runs import Run, Stage, StageState
@@ -107,8 +107,8 @@ class _Supervisor:
             if full := self._full_folder():
                 self._free_reserve()
                 _note(log, f"error: No space left on device, in {full}")
-            if stage.exit_code is not None and stage.exit_code < 0:
-                _note(log, f"{step.name} was killed by {signal_name(-stage.exit_code)}")
+            if killer := fatal_signal(stage.exit_code or 0):
+                _note(log, f"{step.name} was killed by {killer}")
             self._beat(at_once=True)
             if time.monotonic() - self._last_oom_kill < _OOM_KILL_RELEVANT_SECONDS:
                 _note(log, f"the kernel's OOM killer ended a process just before {step.name} failed")

@@ -12,6 +12,7 @@ from training import SMALL, losses, run
 from trainwright.core.control import stop_run
 from trainwright.core.runs import list_runs
 from trainwright.recipes.project import create_project
+from wine import Pc
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -52,6 +53,11 @@ def _own_home(tmp_path, monkeypatch):
 def venv(tmp_path):
     """A real, empty environment, in a path with a space and Japanese."""
     return Venv.create(tmp_path / "学習 env")
+
+
+@pytest.fixture
+def pc(tmp_path):
+    return Pc(tmp_path / "site")
 
 
 @pytest.fixture

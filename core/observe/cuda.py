@@ -12,7 +12,7 @@ from ..processes import capture, environment_for
 from ..storage import read_if_there
 
 _WINDOWS_HOMES = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*"
-_USUAL_HOMES = ("/usr/local/cuda*", "/opt/cuda*", _WINDOWS_HOMES)
+_USUAL_HOMES = (_WINDOWS_HOMES,) if sys.platform == "win32" else ("/usr/local/cuda*", "/opt/cuda*")
 
 
 def probe_toolkits(python: str, timeout: float) -> Fact[Toolkits]:

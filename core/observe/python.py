@@ -10,11 +10,12 @@ import msgspec
 
 from ..facts import Fact, Import, Proof, Python, observed
 from ..libraries import LIBRARIES, ONLY_LOCATED
-from ..processes import Outcome, capture, environment_for, signal_name
+from ..processes import Outcome, capture, environment_for, fatal_signal
 from ..pythons import is_shell_python
 from ..text import mask_passwords
 
 _SCRIPTS = Path(__file__).parent.with_name("probes")
+_ESCAPED = re.compile(r"\\u([0-9a-f]{4})")  # faulthandler writes only ASCII
 _STACK_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 
@@ -51,8 +52,7 @@ def probe_import(executable: str, module: str, timeout: float) -> Fact[Import]:
     value = msgspec.structs.replace(value, frames=_frames(stack))
     if outcome.exit_code is None or stack.startswith("Timeout"):
         return observed("timed_out", value, f"{timeout:g} s")
-    if outcome.exit_code < 0:
-        value = msgspec.structs.replace(value, signal=signal_name(-outcome.exit_code))
+    value = msgspec.structs.replace(value, signal=fatal_signal(outcome.exit_code))
     return observed("failed", value, _last_lines(outcome.output) or f"exit code {outcome.exit_code}")
 
 
@@ -64,7 +64,7 @@ def probe_proof(executable: str, proof: str, timeout: float) -> Fact[Proof]:
         return observed("timed_out", value, f"no end in {timeout:g} s")
     if outcome.exit_code == 0 and not value.failures:
         return observed("present" if value.results else "absent", value)
-    ending = signal_name(-outcome.exit_code) if outcome.exit_code < 0 else f"exit code {outcome.exit_code}"
+    ending = fatal_signal(outcome.exit_code) or f"exit code {outcome.exit_code}"
     return observed("failed", value, _last_lines(outcome.output) or ending)
 
 
@@ -82,7 +82,7 @@ def _run_script(
 
 def _frames(dump: str) -> list[str]:
     """faulthandler lists the main thread last, and its innermost frame first."""
-    main_thread = dump.rpartition("(most recent call first):")[2]
+    main_thread = _ESCAPED.sub(lambda code: chr(int(code[1], 16)), dump.rpartition("(most recent call first):")[2])
     return [
         f"{file}:{line} in {function}"
         for file, line, function in reversed(_STACK_FRAME.findall(main_thread))

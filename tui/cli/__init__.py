@@ -8,7 +8,7 @@ import click
 from ... import __version__
 from ...core.errors import UserError, describe_os_error
 from . import building, completion, diagnosing, explaining, projects, running, watching
-from .output import INTERRUPTED, OWN_FAULT, WRONG_USE, at_terminal, json_option, print_json, tell
+from .output import INTERRUPTED, OWN_FAULT, WRONG_USE, at_terminal, json_option, print_json, suit_the_console, tell
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -58,9 +58,7 @@ for _command in (trainwright, *trainwright.commands.values()):
 
 def run_command_line(arguments: list[str]) -> int:
     """Returns the exit code."""
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="replace")  # a console that lacks a character must not end the program
+    suit_the_console()
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
         return int(trainwright.main(arguments, "trainwright", standalone_mode=False, obj=arguments[len(own) + 1 :]))

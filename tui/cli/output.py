@@ -1,5 +1,6 @@
 """Exit codes, JSON and plain output. With --json, stdout carries one object and all else goes to stderr."""
 
+import codecs
 import json
 import math
 import sys
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 SCHEMA = 1
 FINE, FOUND_ERROR, WRONG_USE, OWN_FAULT, INTERRUPTED = 0, 1, 2, 70, 130
 
+_IN_ASCII = {**dict(zip("✖▲•✔○▶■─│·–—“”‘’×", "x!*+o>#-|---\"\"''x", strict=True)), "…": "...", "→": "->"}
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 python_option = click.option(
     "--python", metavar="EXE", help="An interpreter or an environment's folder. Default: your shell's `python`."
@@ -24,6 +27,22 @@ python_option = click.option(
 set_option = click.option(
     "--set", "changes", multiple=True, metavar="SECTION.NAME=VALUE", help="Change a setting. May be repeated."
 )
+
+
+def suit_the_console() -> None:
+    """One that lacks a character, as with CP932 or ASCII, gets the nearest that it has."""
+    codecs.register_error("nearest", _nearest)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="nearest")
+
+
+def _nearest(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    if "\udc80" <= character <= "\udcff" and not error.encoding.startswith("utf"):
+        return bytes([ord(character) - 0xDC00]), error.start + 1  # a byte of a file's name, which goes out as it came
+    return _IN_ASCII.get(character, "?"), error.start + 1
 
 
 def at_terminal() -> bool:
