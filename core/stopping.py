@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 
 import psutil
 
@@ -76,11 +77,15 @@ def _processes_of(run: Run, since: float) -> list[psutil.Process]:
     return found
 
 
-def ending_lock(run: Run) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def ending_lock(run: Run) -> Iterator[None]:
     """Held while orphans are ended, since a second SIGTERM could cut a script's last checkpoint short."""
     from filelock import FileLock
 
-    return FileLock(run.folder / ".ending")
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # a read-only folder's orphans must be ended too
+            held.enter_context(FileLock(run.folder / ".ending"))
+        yield
 
 
 def end_orphans(run: Run) -> None:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, Venv, as_ordinary_user, need, rig
+from support import ROOT, Venv, as_ordinary_user, long, need, rig
 from trainwright import __version__
 
 
@@ -45,18 +45,40 @@ def test_install_twice_then_lose_the_clone_then_uninstall(clone, venv, tmp_path)
     assert (tmp_path / "state/runs").exists()
 
 
+def installed(source, base, clone, tmp_path):
+    """An environment that has trainwright from a wheel or a git URL, of a clone that is then gone."""
+    if source == "wheel":
+        assert sh(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", clone).returncode == 0
+        address = next(tmp_path.glob("dist/*.whl"))
+    else:
+        need(shutil.which("git"), "git")
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+            assert sh("git", *command.split(), cwd=clone).returncode == 0
+        address = f"git+{clone.as_uri()}"
+    target = Venv.create(tmp_path / "target", base=rig(base) / "bin/python")
+    done = sh(rig(base) / "bin/python", "-m", "pip", "--python", target.python, "install", "--no-compile", address)
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(clone)
+    return target
+
+
 @pytest.mark.slow
-def test_pip_installs_a_wheel_and_a_git_url(clone, venv, tmp_path):
-    need(shutil.which("git"), "git")
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
-        assert sh("git", *command.split(), cwd=clone).returncode == 0
-    assert sh(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", clone).returncode == 0
-    target = Venv.create(tmp_path / "target", pip=True)
-    for source in (next(tmp_path.glob("dist/*.whl")), f"git+{clone.as_uri()}"):
-        done = sh(target.python, "-m", "pip", "install", "--no-compile", source)
-        assert done.returncode == 0, done.stderr
-        assert_works(target.folder / "bin/trainwright", venv)
-        sh(target.python, "-m", "pip", "uninstall", "-y", "trainwright")
+@pytest.mark.parametrize(("source", "base"), [("wheel", "python310"), ("git", "python313")])
+def test_pip_installs_it_and_the_wizard_runs(source, base, clone, venv, tmp_path):
+    target = installed(source, base, clone, tmp_path)
+    steps = ["see:venv", "press:2", "see:not installed", "press:4", "see:learn from"]
+    done = sh(target.python, ROOT / "tests/rigs/drive_wizard.py", venv.python, *steps)
+    assert done.stdout == "seen\n", done.stderr
+    assert_works(target.folder / "bin/trainwright", venv)
+
+
+@long
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "base"), [("wheel", "python313"), ("git", "python310")])
+def test_an_installed_copy_trains_the_tiny_preset(source, base, clone, train_python, tmp_path):
+    program = installed(source, base, clone, tmp_path).folder / "bin/trainwright"
+    assert sh(program, "init", "tiny").returncode == 0
+    assert "The model wrote" in sh(program, "run", "tiny", "--python", train_python).stdout
 
 
 def test_a_python_that_is_too_old():

@@ -4,48 +4,16 @@ import json
 import os
 import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support import PROGRAM, as_ordinary_user, cli, cli_json, wait_until, with_mounts
-from trainwright.core.control import resume_run, start_run, stop_run
+from supervised import SLEEP, finished, is_gone, plan, python, ready
+from support import PROGRAM, cli_json, wait_until, with_mounts
+from trainwright.core.control import resume_run, start_run
 from trainwright.core.errors import UserError
-from trainwright.core.plans import Plan, Step
-from trainwright.core.runs import find_run, list_runs
-
-SLEEP = "import time; print('ready'); time.sleep(120)"
-
-
-def python(code):
-    return [sys.executable, "-c", code]
-
-
-def plan(*steps, **fields):
-    made = [
-        step if isinstance(step, Step) else Step(name=f"s{n}", title="", argv=python(step))
-        for n, step in enumerate(steps)
-    ]
-    return Plan(kind="command", name="test", title="", cwd=os.getcwd(), steps=made, **fields)
-
-
-def finished(run):
-    wait_until(lambda: not run.status().is_live)
-    return run.status()
-
-
-def ready(run, stage="s0"):
-    wait_until(lambda: run.log(stage).exists() and "ready" in run.log(stage).read_text() and run.status().stages[0].pid)
-    return run.status()
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from trainwright.core.plans import Step
+from trainwright.core.runs import find_run
 
 
 def test_a_failed_stage_stops_the_later_ones_and_is_explained():
@@ -171,30 +139,6 @@ def test_a_run_that_fills_the_state_folders_disk_still_records_why_it_failed(tmp
     assert "No space left" in answer["findings"][0]["evidence"][0]["text"]
 
 
-def test_a_reused_pid_is_not_ours():
-    run = start_run(plan("pass"))
-    status = finished(run)
-    with subprocess.Popen(python(SLEEP), stdout=subprocess.DEVNULL, start_new_session=True) as stranger:
-        stage = status.stages[0]
-        status.state = stage.state = "running"
-        status.pid = stage.pid = stranger.pid
-        status.pid_started = stage.pid_started = 1.0
-        run.write_status(status)
-        assert stop_run(run).state == "lost"
-        assert stranger.poll() is None
-        stranger.kill()
-
-
-def test_from_another_host_the_heartbeat_decides():
-    run = start_run(plan("pass"))
-    status = finished(run)
-    status.state, status.host = "running", "another-node"
-    run.write_status(status)
-    assert run.status().state == "running"
-    os.utime(run.heartbeat, (0, time.time() - 600))
-    assert run.status().state == "lost"
-
-
 @pytest.mark.parametrize(("sent", "state"), [(signal.SIGINT, "stopped"), (signal.SIGHUP, "running")])
 def test_ctrl_c_stops_a_run_and_a_closed_terminal_does_not(sent, state):
     argv = [*PROGRAM, "run", "--json", "--", *python(SLEEP)]
@@ -218,20 +162,6 @@ def test_ctrl_c_during_the_doctor_leaves_no_probe_behind(venv, tmp_path):
         waiting.send_signal(signal.SIGINT)
         assert waiting.communicate()[1].strip() == "trainwright: Interrupted."
     wait_until(lambda: is_gone(probe), 5)
-
-
-def test_a_damaged_run_is_named_and_spoils_no_other():
-    damaged, whole = start_run(plan("pass")), start_run(plan("pass"))
-    finished(damaged)
-    (damaged.folder / "state.json").write_text("{")
-    assert "state.json is damaged" in cli_json("status", damaged.id, code=2)["error"]
-    assert [run for run, _ in list_runs()] == [whole]
-
-
-def test_a_read_only_state_folder(tmp_path):
-    (tmp_path / "state").mkdir(0o555)
-    done = cli("run", "--", "true", prefix=as_ordinary_user())
-    assert (done.returncode, "TRAINWRIGHT_HOME" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
