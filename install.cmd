@@ -65,7 +65,7 @@ rem From a copy, because pip builds inside the folder that it is given.
 set "tw_copy=%tw_venv%\source"
 if exist "%tw_copy%" rmdir /s /q "%tw_copy%"
 mkdir "%tw_copy%"
-for %%n in (pyproject.toml README.md py.typed __init__.py __main__.py) do copy "%tw_source%%%n" "%tw_copy%" >nul
+for %%n in (pyproject.toml README.md py.typed __init__.py __main__.py api.py) do copy "%tw_source%%%n" "%tw_copy%" >nul
 for %%n in (core checks recipes tui) do xcopy /e /i /q "%tw_source%%%n" "%tw_copy%\%%n" >nul
 setlocal
 set "PYTHONPATH="

@@ -130,7 +130,7 @@ fi
 say "Installing trainwright..."
 # From a copy, because pip builds inside the folder that it is given.
 mkdir "$scratch/source"
-(cd "$source" && cp -R pyproject.toml README.md py.typed __init__.py __main__.py core checks recipes tui "$scratch/source")
+(cd "$source" && cp -R pyproject.toml README.md py.typed __init__.py __main__.py api.py core checks recipes tui "$scratch/source")
 chmod -R u+w "$scratch/source"
 if ! env -u PYTHONPATH -u PYTHONHOME PIP_USER=0 "$venv/bin/python" -I -m pip install --no-compile --no-input \
     --disable-pip-version-check "$scratch/source" >"$log" 2>&1; then

@@ -3,12 +3,13 @@
 import contextlib
 import time
 from pathlib import Path
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from .errors import UserError
-from .queues import JobState
+from .queues import JobId, JobState
 from .schedulers import SCHEDULERS
 from .schedulers.base import NoAnswer, Scheduler
 from .storage import read_record, write_record
@@ -23,13 +24,13 @@ class Submission(Struct, kw_only=True, frozen=True):
     name: str
     time: float
     output: str
-    id: str | None = None
+    id: JobId | None = None
     rejection: str = ""
 
 
 class Jobs(Struct, kw_only=True, frozen=True):
     version: int = JOBS_VERSION
-    scheduler: str
+    scheduler: Annotated[str, Meta(pattern=rf"\A({'|'.join(SCHEDULERS)})\Z")]
     submissions: list[Submission] = []  # of the latest attempt, each waiting for the one before
     count: int = 0  # of all attempts
     is_whole: bool = False  # every job of this attempt has been handed over
