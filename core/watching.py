@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from .encoding import SAMPLE_BYTES
 from .errors import UserError
+from .giving_way import give_way
 from .logs import open_logs
 from .plans import Plan
 from .progress import Progress, Training
@@ -97,6 +98,7 @@ class Watcher:
 
     def _read(self, source: Source) -> list[str]:
         restarts, lines = source.log.restarts, source.read(_HISTORY_SECONDS)[-MOST_NEW_LINES:]
+        give_way()
         note = ["── the file was cut short or replaced ──"] if source.log.restarts != restarts else []
         return [*note, *(line if line.isprintable() else last_drawn(line) for line in lines)]
 

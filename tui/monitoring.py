@@ -25,6 +25,7 @@ from .live_errors import LiveErrors
 
 LOOK_SECONDS, SAMPLE_SECONDS = 1.0, 2.0
 _FIRST_PAINT_SECONDS = 0.2
+_PAINT_SECONDS = 0.04  # a paint that shares the interpreter with the reading takes twice as long, and keys wait
 _JUDGING_SECONDS = 5.0
 _STANDING_SECONDS = 3.0  # before an error is announced: the next lines may show that it was caught
 _QUIET_AGAIN_SECONDS = 600.0  # an alert that comes and goes is announced once
@@ -83,7 +84,7 @@ class Monitor:
         time.sleep(_FIRST_PAINT_SECONDS)
         while True:
             yield (look := self.look())
-            time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else 0)
+            time.sleep(LOOK_SECONDS if look.snapshot.fraction_read == 1 else _PAINT_SECONDS)
 
     def look_once(self) -> Look:
         """With its errors explained. Of a long log's history, only the end is read."""

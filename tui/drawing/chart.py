@@ -60,7 +60,7 @@ def draw_chart(traces: list[Trace], frame: Frame, width: int, height: int) -> li
 
 def _columns(points: Points, frame: Frame, count: int) -> tuple[list[_Column], list[int]]:
     """The columns that have values, and those that have NaN or infinity."""
-    steps, values = points
+    steps, values = points.steps, list(points.values)  # an array would box each value again for each sum and extreme
     scale = count / (frame.last_step - frame.first_step)
     start, stop = bisect_left(steps, frame.first_step), bisect_right(steps, frame.last_step)
     columns, broken = [], []

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Literal
 
 from textual.app import ComposeResult
-from textual.containers import Container, Horizontal, Vertical
 
 from ...core.runs import Run
 from ...core.trends import Machine
@@ -17,6 +16,7 @@ from ..monitoring import Look
 from .account import Account, outcome_title
 from .log_browser import LogBrowser
 from .loss_plot import LossPlot
+from .panes import Panes
 from .resources import Resources
 from .rows_view import RowsView
 
@@ -27,11 +27,11 @@ _SHORT_ROWS, _WIDE_COLUMNS = 33, 128
 _GAUGES_SHARE, _LOWEST_LOG = 0.69, 5
 
 
-class Dashboard(Vertical):
+class Dashboard(Panes):
     DEFAULT_CSS = """
     Dashboard #summary, Dashboard #plot-keys { height: 1; }
-    Dashboard #gauges, Dashboard #bottom, Dashboard LogBrowser { height: 1fr; }
-    Dashboard LossPlot, Dashboard LogBrowser, Dashboard Account { width: 1fr; }
+    Dashboard #gauges { layout: horizontal; }
+    Dashboard LossPlot, Dashboard Account { width: 1fr; }
     """
 
     def __init__(self, on_error: Callable[[str], object]) -> None:
@@ -42,8 +42,8 @@ class Dashboard(Vertical):
         self._account = Account()
         self._summary = RowsView(self._summary_rows, id="summary", fits_rows=True)
         self._plot_keys = RowsView(_plot_keys, id="plot-keys")
-        self._gauges = Horizontal(self.plot, self.resources, id="gauges")
-        self._bottom = Container(self._account, self.browser, id="bottom")
+        self._gauges = Panes(self.plot, self.resources, id="gauges")
+        self._bottom = Panes(self._account, self.browser, id="bottom")
         self._target: Run | Path | None = None
         self._look: Look | None = None
         self._arranged: tuple[object, ...] = ()

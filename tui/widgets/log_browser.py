@@ -7,7 +7,6 @@ from pathlib import Path
 
 from textual import on
 from textual.app import ComposeResult
-from textual.containers import Vertical
 from textual.widgets import Input
 
 from ...checks.findings import Finding
@@ -21,6 +20,7 @@ from ..drawing.rows import Row
 from ..render import plain
 from .log_pane import LogPane
 from .log_viewer import LogViewer
+from .panes import Panes
 
 _PAGE_LINES = 600
 _KEYS = {"/": "search", "j": "first cause", "k": "rank", "z": "folding", "Home": "start"}
@@ -28,7 +28,7 @@ _KEYS = {"/": "search", "j": "first cause", "k": "rank", "z": "folding", "Home":
 Place = tuple[str, int]  # a file and a line
 
 
-class LogBrowser(Vertical):
+class LogBrowser(Panes):
     DEFAULT_CSS = """
     LogBrowser LogPane, LogBrowser LogViewer { height: 1fr; width: 1fr; }
     LogBrowser LogViewer { border-subtitle-color: $text; }

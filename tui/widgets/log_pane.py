@@ -130,14 +130,19 @@ class LogPane(RowsView, can_focus=True):
             yield entry
 
     def _rows_of(self, entry: _Entry, width: int) -> list[Row]:
-        glance = _glance_at(entry.text)
-        if self.folds and glance.noise:
-            return [[(f"⋯ {entry.lines} harmless line{'s' * (entry.lines > 1)}: {glance.noise}", "italic muted")]]
-        style = "bad" if glance.is_error else "muted" if entry.text.startswith("── ") else ""
-        text = outside(mask_passwords(entry.text))[0]
-        repeats: Row = [(f"×{entry.lines} ", "amber")] if entry.lines > 1 else []
-        room = max(2, width - sum(len(words) for words, _ in repeats))
-        if not (self.wraps or glance.is_error):
-            return [fit([*repeats, (" ".join(text.split()) if cell_len(text) > room else text, style)], width)]
-        parts = chop_cells(text, room) or [""]
-        return [[*repeats, (parts[0], style)], *([(part, style)] for part in parts[1:])]
+        return _line_rows(entry.text, entry.lines, width, self.folds, self.wraps)
+
+
+@lru_cache(maxsize=256)  # a line is drawn again at each step of its way up
+def _line_rows(line: str, count: int, width: int, folds: bool, wraps: bool) -> list[Row]:
+    glance = _glance_at(line)
+    if folds and glance.noise:
+        return [[(f"⋯ {count} harmless line{'s' * (count > 1)}: {glance.noise}", "italic muted")]]
+    style = "bad" if glance.is_error else "muted" if line.startswith("── ") else ""
+    text = outside(mask_passwords(line))[0]
+    repeats: Row = [(f"×{count} ", "amber")] if count > 1 else []
+    room = max(2, width - sum(len(words) for words, _ in repeats))
+    if not (wraps or glance.is_error):
+        return [fit([*repeats, (" ".join(text.split()) if cell_len(text) > room else text, style)], width)]
+    parts = chop_cells(text, room) or [""]
+    return [[*repeats, (parts[0], style)], *([(part, style)] for part in parts[1:])]

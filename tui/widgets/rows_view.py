@@ -1,6 +1,6 @@
 """A widget that shows rows, and repaints only those that changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -10,13 +10,13 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ..drawing.rows import Row
+from ..drawing.rows import Row, Span
 
 _COLOURS = ("frame", "muted", "faint", "accent", "violet", "amber", "good", "warn", "bad")
 
 
 class RowsView(Widget):
-    """Give it `draw`, which takes the width and height, or override `rows_for`."""
+    """Give it `draw`, which takes the width and height, or override `rows_for`. It has no CSS border or padding."""
 
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"rows--{name}" for name in _COLOURS}
     DEFAULT_CSS = """
@@ -41,6 +41,8 @@ class RowsView(Widget):
         self._rows: list[Row] = []
         self._drawn_for = (0, 0)
         self._rich_styles: dict[str, Style] = {}
+        self._strips: list[Strip] = []  # of the rows, once they have been painted
+        self._made: dict[tuple[tuple[Span, ...], int], Strip] = {}
 
     def rows_for(self, width: int, height: int) -> list[Row]:
         return self._draw(width, height) if self._draw else []
@@ -54,26 +56,31 @@ class RowsView(Widget):
     def _draw_rows(self) -> tuple[int, int]:
         width, height = self._drawn_for = self.size
         if width:  # else it is hidden, and is drawn when it is next painted
-            count, self._rows = len(self._rows), self.rows_for(width, height)
+            count, self._rows, self._strips = len(self._rows), self.rows_for(width, height), []
             if self._fits_rows and len(self._rows) != count:
                 self.styles.height = max(1, len(self._rows))
         return width, height
 
     def render_lines(self, crop: Region) -> list[Strip]:
+        """In place of Textual's own, which spends more on borders, padding and filters than the rows cost."""
         if self._drawn_for != self.size:
             self._draw_rows()
-            self._styles_cache.clear()
-        return super().render_lines(crop)
+        width, height = self._drawn_for
+        if not self._strips:
+            # By content, so that a row that has only moved, as a log's do, is not made again.
+            keys = [(tuple(row), width) for row in [*self._rows, *[[]] * height][:height]]
+            self._made = {key: self._made.get(key) or self._strip(*key) for key in keys}
+            self._strips = [self._made[key] for key in keys]
+        return [strip.crop(crop.x, crop.right) for strip in self._strips[crop.y : crop.bottom]]
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._rich_styles.clear()
+        self._rich_styles, self._made, self._strips = {}, {}, []
 
-    def render_line(self, y: int) -> Strip:
+    def _strip(self, row: Iterable[Span], width: int) -> Strip:
         styles = self._rich_styles
-        row = self._rows[y] if y < len(self._rows) else []
         segments = [Segment(text, styles.get(name) or self._rich_style(name)) for text, name in row if text]
-        return Strip(segments).adjust_cell_length(self._drawn_for[0], styles.get("") or self._rich_style(""))
+        return Strip(segments).adjust_cell_length(width, styles.get("") or self._rich_style(""))
 
     def _rich_style(self, names: str) -> Style:
         style = self.rich_style
@@ -82,5 +89,7 @@ class RowsView(Widget):
             style += (
                 Style(color=self.get_component_rich_style(f"rows--{name}").color) if is_colour else Style.parse(name)
             )
+        for line_filter in self.get_line_filters():  # NO_COLOR is one
+            style = line_filter.apply([Segment(" ", style)], self.background_colors[1])[0].style or style
         self._rich_styles[names] = style
         return style
