@@ -1,25 +1,28 @@
 """The wizard: six steps under a row of tabs."""
 
 import gc
+import importlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual import events, on
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
-from textual.widgets import ContentSwitcher, Footer, Input, Label, Tab, Tabs
+from textual.widgets import ContentSwitcher, Input, Label, Tab, Tabs
 
 from ..core.giving_way import claim_way
 from ..core.runs import Run, run_to_reopen
 from .background import Job
-from .monitoring import WatchOptions
 from .steps.base import Choices, GoTo, Step
-from .steps.monitor import MonitorStep
-from .steps.python import PythonsFound, PythonStep
-from .widgets.dialogs import Help
+from .steps.python import PythonsFound
+from .widgets.key_footer import KeyFooter
+
+if TYPE_CHECKING:
+    from .monitoring import WatchOptions
 
 STEPS = ("python", "diagnose", "fix", "pipeline", "monitor", "explain")
 _SWITCH_SECONDS = 0.0005  # how long a thread that is parsing a log may keep the screen's thread waiting, each time
@@ -65,18 +68,20 @@ class Wizard(App[None]):
         watch: Run | Path | None = None,
         explain: tuple[str, ...] = (),
         here: bool = False,
-        watch_options: WatchOptions | None = None,
+        watch_options: "WatchOptions | None" = None,
     ) -> None:
         super().__init__()
-        self._watch_options = watch_options or WatchOptions()
+        self._watch_options = watch_options
         if _has_light_background():
             self.theme = "textual-light"
+        self.animation_level = "none"  # its frames would compete with a step's start, and crawl over ssh
         self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]
         self.VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]
         self.choices = Choices(python=python, watching=watch, to_explain=explain, log_is_from_here=here)
         self.step = step or STEPS[0]
         self._may_reopen = step is None and python is None
-        self._waiting_for_python = self._has_all_steps = False
+        self._waiting_for_python = False
+        self._steps: dict[str, Step] = {}  # those made so far
 
     def compose(self) -> ComposeResult:
         with Horizontal(id="top"):
@@ -84,24 +89,29 @@ class Wizard(App[None]):
             tabs = (Tab(f"{number} {step.capitalize()}", id=f"tab-{step}") for number, step in enumerate(STEPS, 1))
             yield _StepTabs(*tabs, active=f"tab-{self.step}")
         with ContentSwitcher(initial=self.step):
-            # `watch` should show its figures at once, and most often needs no other step.
-            yield from self._other_steps() if self.step != "monitor" else ()
-            yield MonitorStep(self.choices, self._watch_options)
-        yield Footer()
+            yield from self._new_steps(self.step)
+        yield KeyFooter()
 
-    def _other_steps(self) -> list[Step]:
-        from .steps.diagnose import DiagnoseStep
-        from .steps.explain import ExplainStep
-        from .steps.fix import FixStep
-        from .steps.pipeline import PipelineStep
+    def _new_steps(self, wanted: str) -> list[Step]:
+        """A step is imported and made on its first visit: all six would double the time to the first screen."""
+        finds_default = ["python"] if self.choices.python is None and wanted != "monitor" else []
+        new = [name for name in dict.fromkeys([*finds_default, wanted]) if name not in self._steps]
+        for name in new:
+            kind = getattr(importlib.import_module(f".steps.{name}", __package__), f"{name.capitalize()}Step")
+            self._steps[name] = kind(self.choices, self._watch_options) if name == "monitor" else kind(self.choices)
+            self._steps[name].display = False
+        return [self._steps[name] for name in new]
 
-        self._has_all_steps = True
-        return [kind(self.choices) for kind in (PythonStep, DiagnoseStep, FixStep, PipelineStep, ExplainStep)]
+    async def _mount_for(self, step: str) -> None:
+        if new := self._new_steps(step):
+            await self.query_one(ContentSwitcher).mount_all(new)
 
     def on_mount(self) -> None:
         self._enter()
         if self._may_reopen:
-            Job(self._current(), self._current().show_problem).once(_run_left_open, self._reopen)
+            Job(self._current(), self._current().show_problem).once(
+                _run_left_open, partial(self.call_later, self._reopen)
+            )
 
     def on_ready(self) -> None:
         if not self.is_headless:
@@ -115,20 +125,21 @@ class Wizard(App[None]):
             claim_way()
         await super().on_event(event)
 
-    def _reopen(self, found: tuple[Run, bool] | None) -> None:
-        from .steps.fix import FixStep
-
+    async def _reopen(self, found: tuple[Run, bool] | None) -> None:
         if found is None or self.step != STEPS[0]:
             return
         run, is_build = found
         if is_build:
+            from .steps.fix import FixStep
+
+            await self._mount_for("fix")
             self.query_one(FixStep).attach(run)
         else:
             self.choices.watching = run
         self.post_message(GoTo("fix" if is_build else "monitor"))
 
     def _current(self) -> Step:
-        return self.query_one(f"#{self.step}", Step)
+        return self._steps[self.step]
 
     def _enter(self) -> None:
         self._waiting_for_python = self._current().needs_python and self.choices.python is None
@@ -144,11 +155,8 @@ class Wizard(App[None]):
         return action not in ("go", "move", "help") or len(self.screen_stack) == 1
 
     async def action_go(self, step: str) -> None:
-        if step != self.step and not self._has_all_steps:
-            for other in (others := self._other_steps()):
-                other.display = False
-            await self.query_one(ContentSwitcher).mount_all(others)
         if step != self.step:
+            await self._mount_for(step)
             self._current().leave()
             self.step = self.query_one(ContentSwitcher).current = step
             self.query_one(Tabs).active = f"tab-{step}"
@@ -171,6 +179,8 @@ class Wizard(App[None]):
             self._current().query("Button").first().focus()
 
     def action_help(self) -> None:
+        from .widgets.dialogs import Help
+
         self.push_screen(Help())
 
 

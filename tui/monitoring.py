@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +22,9 @@ from ..core.runs import Run
 from ..core.shell import users_shell
 from ..core.trends import Machine
 from ..core.watching import Snapshot, Watcher
-from .live_errors import LiveErrors
+
+if TYPE_CHECKING:
+    from .live_errors import LiveErrors
 
 LOOK_SECONDS, SAMPLE_SECONDS = 1.0, 2.0
 _FIRST_PAINT_SECONDS = 0.2
@@ -101,6 +104,8 @@ class Monitor:
         return self._judge(self._snapshot, is_only=False)
 
     def _judge(self, snapshot: Snapshot, *, is_only: bool) -> Look:
+        from .live_errors import LiveErrors  # late, since it brings in every check, and the first look needs none
+
         now, live = time.time(), self._machines.live
         has_writer = bool(live and live.sample.workers)
         self._had_writer = self._had_writer or has_writer
