@@ -1,43 +1,25 @@
-"""Time `trainwright explain` beside grep, and take its peak memory.
+"""`explain` beside grep, on logs that stay in the page cache."""
 
-    .venv/bin/python tests/benchmarks/explain.py [ROUNDS]
-
-It needs 1 GiB in the temporary folder, where the log stays in the page cache.
-"""
-
-import os
-import random
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 
+from log_lines import megatron, repeated_error, trainer
+from measuring import PROGRAM, in_turns, measure, print_heading, print_row, ratios, spread
+
+ROUNDS = 5
 FAILURE = """[rank3]: Traceback (most recent call last):
 [rank3]:   File "train.py", line 3, in <module>
 [rank3]:     main()
 [rank3]: OSError: [Errno 28] No space left on device
 """
-
-
-def megatron(step):
-    return (
-        f" [2026-01-01 04:21:{step % 60:02}] iteration {step:8}/ 1144409 | consumed samples: {step * 256:12} | "
-        f"elapsed time per iteration (ms): {random.uniform(3000, 4000):.1f} | learning rate: {random.random():.3E} | "
-        f"lm loss: {random.uniform(2, 3):.6E} | loss scale: 1.0 | grad norm: {random.random():.3f} | "
-        "number of skipped iterations:   0 | number of nan iterations:   0 |\n"
-    )
-
-
-def trainer(step):
-    bar = f"\r {step % 100}%|████▌     | {step}/900000 [10:{step % 60:02}<59:00,  {random.uniform(3, 4):.2f}it/s]"
-    figures = {"loss": random.uniform(2, 3), "grad_norm": random.random(), "learning_rate": 1e-4, "epoch": step / 1e5}
-    return bar if step % 10 else f"{bar}\r{figures}\n"
-
-
-def repeated_error(step):
-    return f"[rank{step % 64}]: RuntimeError: CUDA error: an illegal memory access was encountered at step {step}\n"
+MILLION_ERRORS = len(repeated_error(5000)) * 1_000_000
+NEAR_GREP = "ratio 2; at most 4, and 150 MB"
+CASES = [
+    ("4 lines", megatron, 0, "0.3 s"),
+    ("1 GiB of Megatron lines", megatron, 1 << 30, NEAR_GREP),
+    ("1 GiB of Trainer bars", trainer, 1 << 30, NEAR_GREP),
+    ("1 million repeated errors", repeated_error, MILLION_ERRORS, ""),
+    ("10 million repeated errors", repeated_error, 10 * MILLION_ERRORS, "at most 10 times as long"),
+]
 
 
 def write(path, line, size):
@@ -49,45 +31,18 @@ def write(path, line, size):
             file.write(half.encode())
 
 
-def measure(*argv):
-    with tempfile.TemporaryFile() as output:  # grep stops at its first match when it writes to /dev/null
-        started = time.perf_counter()
-        child = subprocess.Popen(argv, stdout=output)
-        usage = os.wait4(child.pid, 0)[2]
-        child.returncode = 0
-        seconds = time.perf_counter() - started
-        output.seek(0)
-        return seconds, usage.ru_maxrss / 1024, output.read().decode()
-
-
-def main(rounds):
-    random.seed(0)
-    million = len(repeated_error(5000)) * 1_000_000
+def main(folder):
+    path = folder / "job.log"
     cases = {
-        "4 lines": (megatron, 0),
-        "1 GiB of Megatron lines": (megatron, 1 << 30),
-        "1 GiB of Trainer bars": (trainer, 1 << 30),
-        "1 million repeated errors": (repeated_error, million),
-        "10 million repeated errors": (repeated_error, 10 * million),
+        "explain": lambda: measure(PROGRAM, "explain", path, "--json", exit_code=1),
+        "grep": lambda: measure("grep", "-cE", "Error|error", path),
     }
-    print("| log | explain, s | grep, s | ratio | peak memory, MiB |\n| --- | --- | --- | --- | --- |")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "job.log")
-        for name, (line, size) in cases.items():
-            write(path, line, size)
-            ours, greps, memory = [], [], 0
-            for _ in range(rounds):
-                greps.append(measure("grep", "-cE", "Error|error", path)[0])
-                seconds, peak, answer = measure(sys.executable, "-m", "trainwright", "explain", path, "--json")
-                assert "host.disk-full" in answer, answer
-                ours.append(seconds)
-                memory = max(memory, peak)
-            ratio = statistics.median(a / b for a, b in zip(ours, greps, strict=True))
-            figures = (
-                f"{statistics.median(ours):.2f} | {statistics.median(greps):.2f} | {f'{ratio:.1f}' if size else ''}"
-            )
-            print(f"| {name} | {figures} | {memory:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    print_heading("log", "explain, s", "grep, s", "ratio", "peak MB", "aim")
+    for name, line, size, aim in CASES:
+        write(path, line, size)
+        results = in_turns(cases, ROUNDS)
+        assert all("host.disk-full" in one.output for one in results["explain"]), results["explain"][0].output
+        ours, greps = ([one.seconds for one in runs] for runs in results.values())
+        beside = (f"{statistics.median(greps):.2f}", spread(ratios(ours, greps), 1)) if size else ("", "")
+        peak = max(one.megabytes for one in results["explain"])
+        print_row(name, f"{statistics.median(ours):.2f}", *beside, f"{peak:.0f}", aim)

@@ -1,27 +1,18 @@
 """The plan's memory estimate beside the measured peak of real training, on the CPU.
 
-Usage: .venv/bin/python tests/benchmarks/memory.py [PATTERN]     (only the cases that match)
-
 The peak is a rank's high-water mark of resident memory, less that of a model of next to nothing. malloc is told to give
 every tensor its own mapping, so that this follows the live tensors, as a GPU's allocated memory does.
 """
 
 import functools
 import json
-import os
-import re
 import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
+from measuring import PROGRAM, TRAINING_PYTHON, measure, print_heading, print_row
 from trainwright.recipes.forecast.figures import work_out
 from trainwright.recipes.forecast.machine import Machine
 from trainwright.recipes.project import create_project, open_project
 
-RIGS = Path(os.environ.get("TRAINWRIGHT_RIGS") or Path(__file__).resolve().parents[2] / ".rigs")
-ONLY_LOOPBACK = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]  # torchrun listens everywhere
 BASE = "pretrain.steps=3 data.validation=0 launch.device=cpu"
 # Most CPUs multiply in bf16 a hundred times slower than in fp32, so those cases have few weights or few tokens.
 SHAPES = {
@@ -53,37 +44,29 @@ CASES = [
 ]
 
 
-def changes_for(shape: str, case: str) -> tuple[str, ...]:
+def changes_for(shape, case):
     sizes = [f"{name}={size}" for name, size in zip(SHAPE_SETTINGS.split(), SHAPES[shape], strict=True)]
     return (*BASE.split(), *sizes, *case.split())
 
 
 @functools.cache
-def measure(folder: Path, changes: tuple[str, ...]) -> int:
-    run = [sys.executable, "-m", "trainwright", "run", folder, "--python", RIGS / "train", "--force"]
+def peak_bytes(folder, changes):
     settings = [word for change in changes for word in ("--set", change)]
-    variables = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "TRAINWRIGHT_HOME": str(folder / "state")}
-    done = subprocess.run([*ONLY_LOOPBACK, *run, *settings], env=variables, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-3000:] + done.stdout)
+    measure(PROGRAM, "run", folder, "--python", TRAINING_PYTHON, "--force", *settings, MALLOC_MMAP_THRESHOLD_="65536")
     peak = json.loads((folder / "output/pretrain/train_results.json").read_text())["peak_memory_bytes"]
     shutil.rmtree(folder / "output/pretrain")
     return peak
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        create_project(name, changes=["stages=pretrain"])
-        print("estimate   measured  ratio  settings")
-        for shape, case in (one for one in CASES if re.search("".join(sys.argv[1:]), " ".join(one))):
-            changes = changes_for(shape, case)
-            memory = work_out(open_project(name, changes), Machine()).demands[0].memory
-            launch = " ".join(word for word in case.split() if word.startswith("launch."))
-            peak = measure(Path(name), changes) - measure(Path(name), changes_for("next to nothing", launch))
-            estimate = memory.on_device + memory.offloaded
-            short = " ".join(word.partition(".")[2] for word in case.split())
-            print(f"{estimate >> 20:4} MiB  {peak >> 20:5} MiB   {estimate / peak:.2f}  {shape}: {short}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def main(folder):
+    folder /= "project"
+    create_project(str(folder), changes=["stages=pretrain"])
+    print_heading("shape", "settings", "estimate, MiB", "measured, MiB", "ratio")
+    for shape, case in CASES:
+        changes = changes_for(shape, case)
+        memory = work_out(open_project(str(folder), changes), Machine()).demands[0].memory
+        launch = " ".join(word for word in case.split() if word.startswith("launch."))
+        peak = peak_bytes(folder, changes) - peak_bytes(folder, changes_for("next to nothing", launch))
+        estimate = memory.on_device + memory.offloaded
+        short = " ".join(word.partition(".")[2] for word in case.split())
+        print_row(shape, short, f"{estimate >> 20:,}", f"{peak >> 20:,}", f"{estimate / peak:.2f}")
