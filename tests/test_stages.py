@@ -11,6 +11,7 @@ from trainwright.recipes.pipeline import plan_pipeline
 from trainwright.recipes.presets import PRESETS
 from trainwright.recipes.project import draft_project
 from trainwright.recipes.stage_settings import stage_calls
+from trainwright.recipes.stages import prepare, runner
 
 pytestmark = pytest.mark.slow
 
@@ -126,3 +127,22 @@ print(json.dumps(learned))
 """
     steps = json.dumps(stages(".", "stages=tokenizer"))
     assert inside(train_python, RUN_STAGES + check, steps) == ["猫</s>𠮷 fox</s>"] * 3
+
+
+def test_workers_prepare_just_what_one_process_does(tmp_path, monkeypatch):
+    texts = [f"ＡＢ（{n % 90}）ｶﾞ" + '"\n\\' * (n % 3) + "あ" * (n % 7) for n in range(3000)]
+    (tmp_path / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    changes = ("data.normalize=japanese", "data.shortest_document=9", "data.validation=0.1", "data.max_characters=0")
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 5000)
+    made = []
+    for cpus in (1, 2):
+        monkeypatch.setattr(prepare, "usable_cpus", lambda cpus=cpus: cpus)
+        (step,) = stages(str(cpus), "stages=prepare", *changes, data=[tmp_path / "texts.jsonl"])
+        assert runner.main(list(step)) == 0
+        folder = tmp_path / str(cpus) / "output/prepare"
+        made.append([(folder / name).read_bytes() for name in (*prepare.SPLIT_FILES.values(), prepare.REPORT)])
+    assert made[0] == made[1]
+    assert json.loads(made[0][2])["left_out"].keys() == {"too short", "repeated"}
+    plain = {line: prepare.unescaped_text(line) for line in made[0][0].splitlines()}
+    assert {text is None for text in plain.values()} == {True, False}
+    assert all(text.decode() == json.loads(line)["text"] for line, text in plain.items() if text is not None)

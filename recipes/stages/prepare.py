@@ -3,63 +3,112 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
 from collections import Counter
+from json.encoder import encode_basestring
 from pathlib import Path
-from typing import Any, BinaryIO, Iterable, Iterator
+from typing import Any, BinaryIO, Callable, Iterable, Iterator, NamedTuple
 
 from ...core.errors import UserError
 from .cleaning import Seen, filter_for, fingerprint, normalize
 from .corpus import CorpusFile
-from .job import Job, Ticker, write_json
+from .job import Job, Ticker, usable_cpus, write_json
 from .sample_corpus import sample_documents
 from .sources import expand
+from .workers import Workers
 
 SPLIT_FILES = {"train": "documents.jsonl", "validation": "validation.jsonl"}
 REPORT = "report.json"
 REPORT_VERSION = 1
+_OPENING = b'{"text": "'
+_BATCH_CHARACTERS, _LEAST_WEIGHT = 1 << 18, 64
+_MOST_WORKERS = 2  # one process reads and deduplicates, in order, and keeps no more than these busy
+
+
+class _Document(NamedTuple):
+    reason_to_drop: str | None
+    line: bytes = b""
+    mark: int = 0
+    characters: int = 0
+    is_cut: bool = False
+
+
+def _cleaner(settings: dict[str, Any]) -> Callable[[str, int | None], _Document]:
+    """A function of a text, and of the most characters to keep of it."""
+    reason_to_drop = filter_for(settings)
+
+    def clean(raw: str, most: int | None) -> _Document:
+        text = normalize(raw, settings["normalize"])
+        if reason := reason_to_drop(text):
+            return _Document(reason)
+        taken = text[:most]
+        line = f'{{"text": {encode_basestring(taken)}}}\n'.encode()
+        return _Document(None, line, fingerprint(line), len(taken), len(taken) < len(text))
+
+    return clean
+
+
+def _clean_batch(settings: dict[str, Any], texts: list[str]) -> list[_Document]:
+    clean = _cleaner(settings)
+    return [clean(text, None) for text in texts]
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + _LEAST_WEIGHT) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class _Writer:
-    def __init__(self, settings: dict[str, Any], files: dict[str, BinaryIO], seen: Seen | None) -> None:
+    def __init__(self, settings: dict[str, Any], files: dict[str, BinaryIO], seen: Seen | None, workers: Workers):
         self.documents, self.characters = dict.fromkeys(files, 0), dict.fromkeys(files, 0)
         self.left_out: Counter[str] = Counter()
         self.digest = hashlib.sha256()
-        self._settings, self._files, self._seen = settings, files, seen
-        self._reason_to_drop = filter_for(settings)
+        self._settings, self._files, self._seen, self._workers = settings, files, seen, workers
         self._ticker = Ticker()
 
     def take(self, source: Iterable[str], room: int | None) -> tuple[int, int, bool]:
         """Returns the documents and characters kept, and whether `room` ran out."""
         documents = characters = 0
-        for raw in source:
+        cleaned: Iterable[_Document]
+        if room is None:
+            batches = self._workers.in_order(functools.partial(_clean_batch, self._settings), _batches(source))
+            cleaned = itertools.chain.from_iterable(batches)
+        else:  # one by one, each with the room that is left by then: reading ahead would count bad records beyond it
+            clean = _cleaner(self._settings)
+            cleaned = (clean(text, room - characters) for text in source)
+        for document in cleaned:
             if characters == room:
                 return documents, characters, True
-            text = normalize(raw, self._settings["normalize"])
-            taken = text if room is None else text[: room - characters]
-            if reason := self._reason_to_drop(text) or self._write(taken):
+            if reason := document.reason_to_drop or self._write(document):
                 self.left_out[reason] += 1
             else:
-                documents, characters = documents + 1, characters + len(taken)
-                if len(taken) < len(text):
+                documents, characters = documents + 1, characters + document.characters
+                if document.is_cut:
                     return documents, characters, True
             if self._ticker.is_due():
                 print(f"Kept {sum(self.documents.values()):,} documents so far")
         return documents, characters, False
 
-    def _write(self, text: str) -> str | None:
-        line = f'{{"text": {json.dumps(text, ensure_ascii=False)}}}\n'.encode()
-        mark = fingerprint(line)
+    def _write(self, document: _Document) -> str | None:
+        mark = document.mark
         if self._seen and not self._seen.is_new(mark):
             return "repeated"
         # By content, so that a document stays on its side as the corpus grows, and its copies go with it.
         is_held_out = self.documents["train"] and mark % 2**32 < self._settings["validation"] * 2**32
         split = "validation" if is_held_out else "train"
-        self._files[split].write(line)
+        self._files[split].write(document.line)
         self.digest.update(b"%s%d" % (split.encode(), mark))
         self.documents[split] += 1
-        self.characters[split] += len(text)
+        self.characters[split] += document.characters
         return None
 
 
@@ -70,7 +119,9 @@ def run(job: Job) -> str:
             split: stack.enter_context((job.folder / name).open("wb")) for split, name in SPLIT_FILES.items()
         }
         seen = stack.enter_context(contextlib.closing(Seen(job.folder / ".seen"))) if settings["deduplicate"] else None
-        writer = _Writer(settings, files, seen)
+        # Without normalizing, handing a document over costs more than cleaning it.
+        count = 1 if settings["normalize"] == "none" else min(_MOST_WORKERS, usable_cpus())
+        writer = _Writer(settings, files, seen, stack.enter_context(contextlib.closing(Workers(count))))
         sources = _read_sources(job, writer)
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in writer.left_out.most_common())
     if not writer.documents["train"]:
@@ -118,14 +169,28 @@ def prepared_file(output: Path, split: str = "train") -> Path:
 def prepared_documents(output: Path, split: str = "train") -> Iterator[str]:
     if split == "train" or prepared_file(output, split).exists():
         with prepared_file(output, split).open("rb") as file:
-            yield from (json.loads(line)["text"] for line in file if line.strip())
+            yield from (text_of(line) for line in file if line.strip())
 
 
-def documents_between(file: BinaryIO, start: int, end: int) -> list[str]:
-    """Those whose lines begin in this range of bytes. Ranges that tile a file give each document once."""
+def lines_between(file: BinaryIO, start: int, end: int) -> list[bytes]:
+    """Those that begin in this range of bytes. Ranges that tile a file give each line once."""
     file.seek(max(0, start - 1))
     if start:
         file.readline()
     length = end - file.tell()
     content = file.read(length - 1) + file.readline() if length > 0 else b""
-    return [json.loads(line)["text"] for line in content.split(b"\n") if line.strip()]
+    return [line for line in content.split(b"\n") if line.strip()]
+
+
+def documents_between(file: BinaryIO, start: int, end: int) -> list[str]:
+    return list(map(text_of, lines_between(file, start, end)))
+
+
+def text_of(line: bytes) -> str:
+    return str(json.loads(line)["text"])
+
+
+def unescaped_text(line: bytes) -> bytes | None:
+    """As UTF-8, where the line holds it just so. That is several times quicker than parsing it."""
+    is_plain = line.startswith(_OPENING) and line.find(b'"', len(_OPENING)) == len(line) - 2 and b"\\" not in line
+    return line[len(_OPENING) : -2] if is_plain else None
