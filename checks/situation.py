@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 
 from packaging.version import InvalidVersion, Version
 
-from ..core.facts import Facts, Gpu, Host, TorchBuild, TorchRuntime, present
+from ..core.errors import UserError
+from ..core.facts import Facts, Gpu, Host, Python, TorchBuild, TorchRuntime, present
 from ..core.shell import unset_variable
 from .commands import from_sh, setting, suggested, with_python
 from .findings import Evidence, Finding, Fix, Severity, seen
@@ -41,8 +42,19 @@ class Situation:
         return [gpu for gpu in self.driver.gpus if not gpu.error] if self.driver else []
 
     @property
+    def capabilities(self) -> list[str]:
+        """The GPUs' compute capabilities, each once, the oldest first."""
+        return sorted({gpu.capability for gpu in self.gpus if gpu.capability}, key=release)
+
+    @property
     def on_login_node(self) -> bool:
         return bool(self.host.scheduler) and not (self.host.in_job or self.gpus or self.host.nvidia_cards)
+
+    def python_to_build_with(self) -> Python:
+        if self.python is None:
+            target = self.facts.target
+            raise UserError(f"{target} is not a working Python 3.8 or later, so nothing can be built with it.")
+        return self.python
 
     def waits_for(self, *probes: str) -> bool:
         """A check that spoke before its facts were in could have to take its words back."""

@@ -47,8 +47,7 @@ def plan_docker(facts: Facts, options: BuildOptions) -> Plan:
     host = Host(system="Linux", machine=situation.host.machine.replace("arm64", "aarch64"), glibc=_GLIBC, cwd="/opt")
     build, reason = _choose_torch(situation, host, options)
     image = f"nvidia/cuda:{tables().cuda_images[build.cuda]}-devel-ubuntu22.04" if build.cuda else "ubuntu:22.04"
-    here = sorted({gpu.capability for gpu in situation.gpus if gpu.capability}, key=release)
-    inside = BuildOptions(stack=stack, architectures=options.architectures or here, jobs=options.jobs)
+    inside = BuildOptions(stack=stack, architectures=options.architectures or situation.capabilities, jobs=options.jobs)
     plans = _plans_inside(host, build, present(facts.limits) or Limits(), inside)
     texts = {f"{number}-{plan.name}.sh": _marked(as_script(plan)) for number, plan in enumerate(plans, 1)}
     tag = f"trainwright-{stack}"
@@ -78,7 +77,7 @@ def _choose_torch(situation: Situation, host: Host, options: BuildOptions) -> tu
     on_gpu, cuda, reason = hardware(situation, options.cuda)
     if not on_gpu:
         return cpu_builds(host, _PYTHON)[0], reason
-    capabilities = options.architectures or [gpu.capability for gpu in situation.gpus if gpu.capability]
+    capabilities = options.architectures or situation.capabilities
     builds = [
         build
         for build in cuda_builds(host, _PYTHON, cuda, capabilities, with_old=True)

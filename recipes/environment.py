@@ -89,9 +89,7 @@ def _situation(facts: Facts, options: BuildOptions) -> tuple[Situation, Python]:
     situation = Situation(facts, options.stack)
     if not options.stack and situation.stack.name == "torch":
         situation = Situation(facts, DEFAULT_STACK.name)
-    if situation.python is None:
-        raise UserError(f"{facts.target} is not a working Python 3.8 or later, so nothing can be built with it.")
-    return situation, situation.python
+    return situation, situation.python_to_build_with()
 
 
 def _plan(

@@ -14,8 +14,10 @@ from ..checks.situation import Situation
 from ..core.facts import Facts
 from ..core.shell import command_line
 from ..core.text import join_words
+from .config import Config
 from .forecast.figures import Figures, work_out
-from .forecast.machine import cluster_machine, machine_from
+from .forecast.fitting import resolve_launch
+from .forecast.machine import Machine, cluster_machine, machine_from
 from .forecast.verdicts import judge
 from .megatron_command import SCRIPT, unknown_flags
 from .project import Project
@@ -30,6 +32,13 @@ _ABOUT_THE_GPU = ("driver.", "visible-devices.", "torch.")
 _BETWEEN_RANKS = ("nccl.", "gloo.")
 _FOR_MEGATRON = ("apex.", "compiler.", "toolkit.", "build.")
 _FILES_TO_LOOK_AT = 50
+
+
+def stack_of(config: Config) -> str:
+    """That an environment for it is made for. For Megatron, torch must be of the toolkit's very CUDA."""
+    if config.uses_megatron:
+        return "megatron-deepspeed"
+    return "deepspeed" if engine_for(resolve_launch(config, Machine())) == "deepspeed" else "transformers"
 
 
 def needed_modules(project: Project, calls: dict[str, StageCall]) -> list[str]:
@@ -120,9 +129,7 @@ def _missing(situation: Situation, project: Project, calls: dict[str, StageCall]
     missing = [name for name in needed if not situation.has(name)]
     if not missing:
         return
-    # For Megatron, torch must be of the toolkit's very CUDA, or apex will not build.
-    with_deepspeed = "megatron-deepspeed" if project.config.uses_megatron else "deepspeed"
-    stack = ["--for", with_deepspeed if "deepspeed" in needed else "transformers"]
+    stack = ["--for", stack_of(project.config)]
     build = situation.command("trainwright", "build", TRAINING_ENV, "--python", situation.facts.target, *stack)
     fixes = []
     if any(name in INSTALLABLE for name in missing):

@@ -26,7 +26,7 @@ def choose_torch(situation: Situation, python: str, cuda: str | None = None) -> 
     if host.system == "Darwin":
         return TorchChoice(attempts=[["torch"]], notes=["macOS has a single torch build."])
     on_gpu, driver_cuda, reason = hardware(situation, cuda)
-    capabilities = [gpu.capability for gpu in situation.gpus if gpu.capability] if on_gpu else []
+    capabilities = situation.capabilities if on_gpu else []
     uses_gpu_here = on_gpu and bool(situation.gpus)
     if is_beyond_table(python, capabilities):
         note = "This Python or GPU is newer than trainwright's table of torch builds, so pip takes the newest torch."

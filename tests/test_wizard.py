@@ -252,5 +252,23 @@ async def test_a_job_is_described_in_the_form_and_its_config_written_alone(venv,
         await see(app, "2 x CPU")
         await pilot.click("#save")
         await see(app, "trainwright run ")
+        await pilot.press("ctrl+n", "ctrl+p")
+        assert app.query_one("#folder").value == "~/trainwright-projects/tiny"
     cluster = open_project(str(tmp_path / "home/trainwright-projects/tiny")).config.cluster
     assert (cluster.scheduler, cluster.nodes, list_runs()) == ("pjm", 2, [])
+
+
+@pytest.mark.slow
+async def test_fix_it_fetches_megatron_to_where_the_project_looks_for_it(venv):
+    for name in ("torch", "deepspeed", "transformers", "sentencepiece", "protobuf", "pip"):
+        venv.add(name)
+    app = Wizard(python=venv.python, step="pipeline")
+    async with app.run_test(size=LARGE) as pilot:
+        app.query_one("#preset").value = "megatron-345m"
+        await see(app, "trainwright-projects/megatron-345m")
+        await pilot.press("enter")
+        await see(app, "Fetch and build it there")
+        await pilot.press("enter")
+        await see(app, "Recipe megatron-deepspeed")
+        assert app.query_one("#source").value.endswith("trainwright-projects/megatron-345m/Megatron-DeepSpeed")
+        assert (app.choices.recipe, app.choices.stack) == ("megatron-deepspeed", "megatron-deepspeed")

@@ -59,7 +59,7 @@ def _unsuitable_version(situation: Situation, python: Python) -> Finding | None:
             cause=f"Whether torch has a build for it is unknown. The table ends at Python {known_pythons()[-1]}.",
             evidence=evidence,
         )
-    capabilities = [gpu.capability for gpu in situation.gpus if gpu.capability]
+    capabilities = situation.capabilities
     driver_cuda = situation.driver.cuda if situation.driver else None
 
     def has_build(version: str) -> bool:

@@ -90,7 +90,7 @@ def check_architecture_list(situation: Situation) -> Iterator[Finding]:
         return  # it may also hold names, such as Ampere
     entries = re.findall(r"(\d+)\.(\d[af]?)(\+PTX)?", setting)
     built = [f"{'compute' if ptx else 'sm'}_{major}{minor}" for major, minor, ptx in entries]
-    here = sorted({gpu.capability for gpu in situation.gpus if gpu.capability})
+    here = situation.capabilities
     if lacking := [capability for capability in here if not runs_on(built, capability)]:
         yield Finding(
             id="toolkit.architecture-list",

@@ -103,7 +103,7 @@ def choose_architectures(shop: Workshop, toolkit: Toolkit | None) -> list[str]:
         return cuda >= first and (dropped is None or cuda < dropped)
 
     setting = shop.situation.host.variables.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
-    here = sorted({gpu.capability for gpu in shop.situation.gpus if gpu.capability}, key=release)
+    here = shop.situation.capabilities
     if shop.options.architectures or setting:
         chosen, why = shop.options.architectures or setting, "as you asked"
     elif here:

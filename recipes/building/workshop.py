@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ...checks.findings import TRAINING_ENV, Finding, Fix, seen
 from ...checks.situation import Situation, release
 from ...core.errors import UserError
-from ...core.facts import BuildTools, Facts, Import, Limits, Python, TorchBuild, present
+from ...core.facts import BuildTools, Facts, Import, Limits, TorchBuild, present
 from ...core.plans import File, Plan, Step
 from ...core.text import format_bytes, join_words
 from ..helpers.patch_source import Edit, UnrecognisedError, as_diff, plan_changes
@@ -29,9 +29,7 @@ class Workshop:
         """Its files go to `folder`, by default in the environment."""
         self.name, self.options = name, options
         self.situation = Situation(facts)
-        if self.situation.python is None:
-            raise UserError(f"{facts.target} is not a working Python 3.8 or later, so nothing can be built with it.")
-        self.python: Python = self.situation.python
+        self.python = self.situation.python_to_build_with()
         self.tools = present(facts.build_tools) or BuildTools()
         self.folder = folder or self.join(self.python.prefix, "trainwright-builds")
         self.notes: list[str] = []

@@ -31,14 +31,8 @@ def judge_slurm(cluster: Cluster, partitions: list[Partition]) -> Iterator[Findi
     names = [one.name for one in partitions]
     for name in filter(None, f"{cluster.partition},{cluster.data_partition}".split(",")):
         if name not in names:
-            yield _finding(
-                "partition",
-                "error",
-                f"There is no partition called {name}",
-                "scontrol",
-                ", ".join(names),
-                suggest(name, names).strip(),
-            )
+            title = f"There is no partition called {name}"
+            yield _finding("partition", "error", title, "scontrol", ", ".join(names), suggest(name, names).strip())
     if not (partition := chosen_partition(cluster.partition, partitions)):
         return
     name, nodes = partition.name, cluster.nodes

@@ -38,7 +38,12 @@ def _processes(config: Config, figures: Figures, demand: Demand) -> Iterator[Fin
             severity="error",
             title=f"{'Megatron' if setup.engine == 'megatron' else 'This config'} needs a GPU, and torch has none here",
             evidence=evidence,
-            fixes=[Fix(summary="Find out why.", commands=["trainwright doctor"])],
+            fixes=[
+                Fix(
+                    summary="Ask the doctor why. From a login node, submit it as a job.",
+                    commands=["trainwright doctor"],
+                )
+            ],
         )
     elif 0 < machine.gpus < setup.processes:
         yield Finding(

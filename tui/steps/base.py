@@ -18,6 +18,7 @@ class Choices:
     new_venv: Path | None = None  # to be made from `python`
     stack: str = DEFAULT_STACK.name
     recipe: str | None = None  # the fix that was asked for
+    source: str | None = None  # the folder that it is to build
     watching: Run | Path | None = None
     to_explain: tuple[str, ...] = ()  # logs, folders or runs
     log_is_from_here: bool = False

@@ -74,8 +74,10 @@ class FixStep(Step):
     def enter(self) -> None:
         if self._building:
             self._view.query_one(LogPane).focus()
-        else:
-            self._make_plan()
+            return
+        if source := self.choices.source:
+            self.query_one(PathInput).value, self.choices.source = source, None
+        self._make_plan()
 
     def attach(self, run: Run) -> None:
         """Follow a build, whether it was started here or before the wizard was last closed."""
@@ -197,6 +199,7 @@ class FixStep(Step):
     def _adopt(self, plan: Plan) -> None:
         choices = self.choices
         choices.python, choices.new_venv, choices.recipe = plan.python, None, None
+        self.query_one(PathInput).value = ""  # or the next recipe would take it for its own source
         choices.missing.pop(plan.python or "", None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

@@ -1,6 +1,6 @@
 """Step 4: describe a pipeline, see what it will take, and launch it."""
 
-import re
+import os
 import shlex
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from textual.containers import Horizontal
 from textual.timer import Timer
 from textual.widgets import Button, Input, Label, Select, Static
 
-from ...checks.findings import Finding, first_recipe, has_error
+from ...checks.findings import MEGATRON_DEEPSPEED, Finding, first_recipe, has_error
 from ...core.control import start_run
 from ...core.errors import UserError
 from ...core.queues import SCHEDULER_TITLES
@@ -26,6 +26,8 @@ from ...recipes.config import CONFIG_NAME
 from ...recipes.forecast.figures import Figures, work_out
 from ...recipes.forecast.machine import Machine
 from ...recipes.forecast.verdicts import judge
+from ...recipes.megatron_command import script_path
+from ...recipes.preflight import stack_of
 from ...recipes.presets import DEFAULT_PRESET, PRESET_SUMMARIES
 from ...recipes.project import Project, create_project, draft_project, open_project, suggested_folder
 from ..background import Job
@@ -76,6 +78,12 @@ class _Form(NamedTuple):
         return (absolute(self.folder) / CONFIG_NAME).exists()
 
 
+class _Outcome(NamedTuple):
+    project: Project
+    findings: list[Finding]
+    run: Run | None = None  # None: it was refused
+
+
 class PipelineStep(Step):
     DEFAULT_CSS = """
     PipelineStep { overflow-y: auto; scrollbar-size-vertical: 1; }
@@ -99,6 +107,7 @@ class PipelineStep(Step):
         self._machines: dict[str | None, Machine] = {}  # by Python
         self._suggestion = ""  # the folder that the user has not changed
         self._refusal: list[Finding] = []
+        self._checked: Project | None = None  # at the last launch
 
     def compose(self) -> ComposeResult:
         yield Static("What should the model learn from?", classes="heading")
@@ -152,7 +161,8 @@ class PipelineStep(Step):
 
     def enter(self) -> None:
         choices = self.choices
-        self._suggest_folder()
+        if not self.query_one("#folder", PathInput).value:  # one that is named may have been written to since
+            self._suggest_folder()
         lines = [plain(short_path(choices.new_venv or choices.python or ""))]
         if choices.new_venv:
             lines.append(marked("warning", "It has yet to be made, in step 3."))
@@ -243,8 +253,10 @@ class PipelineStep(Step):
     @on(Button.Pressed, "#fix-first")
     def _fix(self) -> None:
         self.choices.recipe = first_recipe(self._refusal)
-        commands = " ".join(command for one in self._refusal for command in one.commands)
-        self.choices.stack = next(iter(re.findall(r"--for ((?:megatron-)?deepspeed)\b", commands)), self.choices.stack)
+        if project := self._checked:
+            self.choices.stack = stack_of(project.config)
+            if self.choices.recipe == MEGATRON_DEEPSPEED:
+                self.choices.source = os.path.dirname(script_path(project))
         self.go_to("fix")
 
     @on(Button.Pressed, "#save")
@@ -293,8 +305,8 @@ class PipelineStep(Step):
         self._show_mistake(message)
         self.query_one("#data").focus()
 
-    def _launched(self, outcome: tuple[Run | None, list[Finding]]) -> None:
-        run, findings = outcome
+    def _launched(self, outcome: _Outcome) -> None:
+        self._checked, findings, run = outcome
         self._set_busy(False)
         if run is None:
             self._show_refusal(findings)
@@ -306,12 +318,13 @@ class PipelineStep(Step):
         self.go_to("monitor")
 
 
-def _launch(form: _Form, python: str | None, is_checked: bool) -> tuple[Run | None, list[Finding]]:
-    plan, findings = project_plan(form.project(), python, is_checked=is_checked)
+def _launch(form: _Form, python: str | None, is_checked: bool) -> _Outcome:
+    project = form.project()
+    plan, findings = project_plan(project, python, is_checked=is_checked)
     if is_checked and has_error(findings):
-        return None, findings
+        return _Outcome(project, findings)
     form.save()
-    return start_run(plan), findings
+    return _Outcome(project, findings, start_run(plan))
 
 
 def _briefly(findings: list[Finding], with_commands: bool = False) -> list[RenderableType]:
