@@ -1,6 +1,7 @@
 """PJM, PBS and plain hosts, which cannot be had here, against their documented output; and a cluster's settings."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -331,3 +332,6 @@ def test_a_job_loads_the_modules_that_its_environment_was_made_with(tmp_path, mo
     assert with_modules(Cluster(scheduler="slurm"), f"{tmp_path}/bin/python").modules == ["gcc/9", "cuda/11.6"]
     monkeypatch.setenv("LOADEDMODULES", "cuda/12.1")
     assert with_modules(Cluster(scheduler="slurm"), f"{tmp_path}/bin/python").modules == ["cuda/12.1"]
+    request = ["cluster.scheduler=pbs", "cluster.modules=cuda/11.7"]
+    script = command_plan(["nvcc"], sys.executable, request, is_checked=False).plan.scripts[0].body
+    assert re.findall(r"(?m)^module .*", script) == ["module unload cuda/12.1", "module load cuda/11.7"]

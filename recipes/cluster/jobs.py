@@ -12,6 +12,7 @@ from ..config import Cluster, parse_time
 from ..in_job.check import NODE_CHECK
 from ..stages.placeholders import LAUNCH
 from .directives import directives
+from .settings import superseded_modules
 from .spreading import check_command, first_host, on_each_node, spreads_itself
 
 _DATA_STAGES = ("prepare", "tokenizer", "tokenize")
@@ -126,6 +127,7 @@ def _script(
 
 def _environment(cluster: Cluster, python: str) -> list[str]:
     lines = ["type module >/dev/null 2>&1 || . /etc/profile"] * bool(cluster.modules or cluster.setup)
+    lines += [f"module unload {_word(name)}" for name in superseded_modules(cluster.modules)]
     lines += ["set -e", *(f"module load {_word(name)}" for name in cluster.modules), *cluster.setup]
     lines += [f"export {name}={_word(value)}" for name, value in _variables(cluster).items()]
     programs = [os.path.dirname(python), *([os.path.join(cluster.user_base, "bin")] if cluster.user_base else [])]

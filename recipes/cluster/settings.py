@@ -98,8 +98,17 @@ def with_modules(cluster: Cluster, python: str) -> Cluster:
     """Where none are named: those that are loaded now, or else those that `python`'s environment was made with."""
     if cluster.modules or cluster.scheduler == "pjm" or cluster.python:  # a login node's may be for another CPU
         return cluster
-    loaded = list(filter(None, os.environ.get("LOADEDMODULES", "").split(":")))
-    return replace(cluster, modules=loaded or recorded_modules(python))
+    return replace(cluster, modules=_loaded_modules() or recorded_modules(python))
+
+
+def superseded_modules(wanted: list[str]) -> list[str]:
+    """Loaded now, in another version. A job inherits them, and Environment Modules refuses a second version."""
+    names = {one.partition("/")[0] for one in wanted if "/" in one}
+    return [one for one in reversed(_loaded_modules()) if one.partition("/")[0] in names and one not in wanted]
+
+
+def _loaded_modules() -> list[str]:
+    return list(filter(None, os.environ.get("LOADEDMODULES", "").split(":")))
 
 
 def spread_config(config: Config, cluster: Cluster, output: Path) -> Config:
