@@ -24,7 +24,9 @@ SPLIT_FILES = {"train": "documents.jsonl", "validation": "validation.jsonl"}
 REPORT = "report.json"
 REPORT_VERSION = 1
 _OPENING = b'{"text": "'
-_BATCH_CHARACTERS, _LEAST_WEIGHT = 1 << 18, 64
+_BATCH_CHARACTERS = 1 << 18
+_LEAST_WEIGHT = 64  # of a document in a batch, however short
+_LONGEST_TO_QUEUE = 2 << 20  # characters: several of the very longest documents would take a gigabyte
 _MOST_WORKERS = 2  # one process reads and deduplicates, in order, and keeps no more than these busy
 
 
@@ -80,8 +82,7 @@ class _Writer:
         documents = characters = 0
         cleaned: Iterable[_Document]
         if room is None:
-            batches = self._workers.in_order(functools.partial(_clean_batch, self._settings), _batches(source))
-            cleaned = itertools.chain.from_iterable(batches)
+            cleaned = itertools.chain.from_iterable(self._clean_ahead(source))
         else:  # one by one, each with the room that is left by then: reading ahead would count bad records beyond it
             clean = _cleaner(self._settings)
             cleaned = (clean(text, room - characters) for text in source)
@@ -97,6 +98,11 @@ class _Writer:
             if self._ticker.is_due():
                 print(f"Kept {sum(self.documents.values()):,} documents so far")
         return documents, characters, False
+
+    def _clean_ahead(self, source: Iterable[str]) -> Iterator[list[_Document]]:
+        clean = functools.partial(_clean_batch, self._settings)
+        for is_huge, batches in itertools.groupby(_batches(source), lambda batch: len(batch[-1]) > _LONGEST_TO_QUEUE):
+            yield from (Workers(1) if is_huge else self._workers).in_order(clean, batches)
 
     def _write(self, document: _Document) -> str | None:
         mark = document.mark

@@ -23,8 +23,8 @@ class Workers:
 
     def in_order(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         rest = iter(items)
-        first = list(itertools.islice(rest, 2))
-        if self._count <= 1 or len(first) <= 1:
+        first = list(itertools.islice(rest, 2 if self._count > 1 else 0))
+        if len(first) < 2:
             yield from map(work, itertools.chain(first, rest))
             return
         self._pool = self._pool or ProcessPoolExecutor(self._count)
