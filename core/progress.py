@@ -10,7 +10,7 @@ from .formats.counts import Count
 from .formats.lines import LONGEST_PART, LineReader
 from .formats.readings import Reading, Voice
 from .formats.stated import read_by_pattern, read_stream_line
-from .series import Points, Series, worth_keeping
+from .series import Points, Series
 
 _NEVER_PLOTTED = ("tokens", "epoch", "tflops")
 _UNANSWERED_LOSSES = 50  # after so many from a lower voice alone, another program has taken over the log
@@ -224,14 +224,6 @@ def _agree(voice: Voice, count: Count, leader: Count) -> bool:
     # A bar is drawn only now and then, and a loop may count from 0.
     leeway = max(2, leader.step // 100) if voice == Voice.BAR else 0
     return voice not in (Voice.COUNTED, Voice.ESTIMATE) and abs(count.step - leader.step) <= leeway
-
-
-def thin_out(points: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:
-    """At most about `most` points, evenly spread over the steps, keeping spikes and NaN."""
-    if len(points) <= most:
-        return points
-    steps, values = zip(*points, strict=True)
-    return [points[index] for index in sorted({*worth_keeping(steps, values, most - 1), len(points) - 1})]
 
 
 def compile_progress(lines: list[str]) -> float | None:

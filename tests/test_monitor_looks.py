@@ -207,6 +207,13 @@ def test_one_spike_among_thousands_of_steps_reaches_the_top_of_the_plot():
     assert [column for column, dots in enumerate(top) if "⠁" <= dots <= "⣿"] == [8 + 20]
 
 
+def test_a_curve_that_hardly_moves_has_no_label_twice():
+    rates = Points(range(100), [3e-4 - 1e-8 * step for step in range(100)])
+    training = Training(progress=Progress(), curves={"learning_rate": rates})
+    rows = Plots(training, PlotView(), 40, 14).rows(training)
+    assert [y for y, row in enumerate(rows) if "3e-4" in "".join(text for text, _ in row)] == [1]
+
+
 def test_short_numbers_are_true():
     assert [short(value) for value in (999.9, 137_680, 3e-4, 0.25, 6e11, 0)] == [
         "1k",

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import cli_json, shared
 from trainwright.core.log_pages import find_lines
 from trainwright.core.logs import Log
-from trainwright.core.progress import ProgressTracker, compile_progress, thin_out
-from trainwright.core.series import Series
+from trainwright.core.progress import ProgressTracker, compile_progress
+from trainwright.core.series import Series, worth_keeping
 from trainwright.core.tail import Tail
 from trainwright.core.watching import Watcher
 
@@ -72,9 +72,9 @@ def test_an_evaluation_bar_is_not_training_progress():
 
 @given(st.integers(0, 4999), st.sampled_from([99.0, math.nan]))
 def test_thinning_keeps_a_spike(at, spike):
-    thinned = thin_out([(step, spike if step == at else 1.0) for step in range(5000)], 100)
-    assert len(thinned) <= 101
-    assert at in [step for step, _ in thinned]
+    kept = worth_keeping(range(5000), [spike if step == at else 1.0 for step in range(5000)], 100)
+    assert len(kept) <= 101
+    assert at in kept
 
 
 def test_sample_trainer_logs(tmp_path):

@@ -96,7 +96,7 @@ class Wizard(App[None]):
         """A step is imported and made on its first visit: all six would double the time to the first screen."""
         finds_default = ["python"] if self.choices.python is None and wanted != "monitor" else []
         new = [name for name in dict.fromkeys([*finds_default, wanted]) if name not in self._steps]
-        for name in new:
+        for name in new:  # steps/fix.py holds FixStep, and so on
             kind = getattr(importlib.import_module(f".steps.{name}", __package__), f"{name.capitalize()}Step")
             self._steps[name] = kind(self.choices, self._watch_options) if name == "monitor" else kind(self.choices)
             self._steps[name].display = False

@@ -186,13 +186,16 @@ def _value_labels(canvas: _Canvas, low: float, high: float, *, is_log: bool) -> 
         values = round_numbers(*((10**low, 10**high) if is_log else (low, high)), most)
     if len(values) < 2:
         values = [float(f"{10**end if is_log else end:.3g}") for end in (low, high)]
-    rows = (canvas.dot_row(math.log10(value) if is_log else value) // 4 for value in values)
     # The margin would cut a long label short, into another number.
-    labels = (
-        label if len(label) <= _MARGIN else short(value, 2)
+    pairs = [
+        (value, label if len(label) <= _MARGIN else short(value, 2))
         for value, label in zip(values, _labelled(values), strict=True)
-    )
-    return {row: label for row, label in zip(rows, labels, strict=True) if len(label) <= _MARGIN}
+    ]
+    # Where that leaves several values the same label, the nearest one keeps it.
+    pairs.sort(key=lambda pair: -abs(pair[0] - float(f"{pair[0]:.2g}")))
+    nearest = {label: value for value, label in pairs if len(label) <= _MARGIN}
+    in_order = sorted(nearest.items(), key=lambda item: item[1])
+    return {canvas.dot_row(math.log10(value) if is_log else value) // 4: label for label, value in in_order}
 
 
 def _step_axis(frame: Frame, cells: int) -> Row:
