@@ -198,8 +198,12 @@ def test_pjms_script_trains_with_horovod_under_bash(program, same_losses, tmp_pa
     # As Fujitsu's does, this mpirun keeps the processes' output to itself.
     start = f'{rig("horovod")}/bin/horovodrun -np "$count" "$@"'
     program("mpirun", f"count=$2; shift 2; exec {start} >/dev/null 2>&1")
-    program("pjsub", 'PJM_JOBID=238 bash "$5" >"$4" 2>&1; echo "[INFO] PJM 0000 pjsub Job 238 submitted."')
-    pjstat(program, history=",238,job.sh,EXT,0,0,-,-")
+    # In the background, since a submission that takes half a minute is given up on.
+    job = f'(PJM_JOBID=238 bash "$5"; touch {tmp_path}/ended) >"$4" 2>&1 </dev/null &'
+    program("pjsub", f'{job} echo "[INFO] PJM 0000 pjsub Job 238 submitted."')
+    pjstat(
+        program, live=f"$([ -e {tmp_path}/ended ] || echo ,238,job.sh,RUN,-,-,-,-)", history=",238,job.sh,EXT,0,0,-,-"
+    )
     changes = ("cluster.scheduler=pjm", "cluster.nodes=2", "launch.launcher=horovod")
     answer = run(rig("horovod") / "bin/python", *changes, options=(), code=0)
     assert "works, by horovod" in log_of(answer, "nodes")
