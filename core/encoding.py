@@ -6,9 +6,15 @@ import codecs
 import gzip
 import re
 import zlib
+from pathlib import Path
 from typing import BinaryIO, cast
 
+from .errors import UserError
+
 SAMPLE_BYTES = 1 << 20
+LARGEST_SETTINGS_BYTES = 1 << 20
+# Past this size, a file may unpack to only so many times its own. Logs that repeat one line reach about 300.
+UNPACKED_FREELY_BYTES, MOST_UNPACKING_RATIO = 256 << 20, 500
 # What reading a damaged gzip file raises.
 READ_ERRORS = (OSError, EOFError, zlib.error)
 
@@ -21,6 +27,7 @@ _BYTE_ORDER_MARKS = (
 )
 _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 _KANA = re.compile("[\u3041-\u30ff]")
+_NARROW_LINE_END = re.compile(rb"\r\n(?<=[ -~]{4}\r\n)")
 
 
 def open_bytes(path: str) -> BinaryIO:
@@ -30,6 +37,28 @@ def open_bytes(path: str) -> BinaryIO:
     return cast(BinaryIO, gzip.open(path)) if compressed else open(path, "rb")
 
 
+def check_unpacking(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(UNPACKED_FREELY_BYTES, MOST_UNPACKING_RATIO * packed):
+        raise UserError(
+            f"{name} unpacks to over {UNPACKED_FREELY_BYTES >> 20} MiB and {MOST_UNPACKING_RATIO} times its size, "
+            "which is the limit. If that is as it should be, unpack it first."
+        )
+
+
+def read_settings_text(path: str | Path) -> str:
+    """A file that is read whole, such as a config, with plain line ends. Raises OSError, and ValueError."""
+    with open(path, "rb") as file:
+        content = file.read(LARGEST_SETTINGS_BYTES + 1)
+    if len(content) > LARGEST_SETTINGS_BYTES:
+        raise ValueError(f"it is over the limit of {LARGEST_SETTINGS_BYTES >> 20} MiB")
+    try:
+        text = content.decode(detect_encoding(content) or "utf-8")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is in no encoding that trainwright can tell. Save it as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+
+
 def detect_encoding(sample: bytes) -> str | None:
     """The encoding of a file that starts with `sample`, or None where the bytes do not show it."""
     for mark, name in _BYTE_ORDER_MARKS:
@@ -37,7 +66,26 @@ def detect_encoding(sample: bytes) -> str | None:
             return name
     if b"\0" in sample and not _has_stray_nuls(sample) and (unmarked := _unmarked_utf16(sample)):
         return unmarked
+    if b"\x1b$B" in sample and sample.isascii():
+        return "iso2022_jp"
     return _bytewise_encoding(sample)
+
+
+def is_unicode(sample: bytes, encoding: str | None) -> bool:
+    """Whether the bytes prove a detected `encoding`, so that it holds against one named for other files."""
+    if encoding == "utf-8":
+        text = _decode(sample, encoding)
+        return not text.isascii() and "\ufffd" not in text
+    return encoding in dict(_BYTE_ORDER_MARKS).values()
+
+
+def end_of_utf16(data: bytes) -> int | None:
+    """Where another program began to append narrow text to what PowerShell wrote, if one did."""
+    found = _NARROW_LINE_END.search(data)
+    if not found:
+        return None
+    last_wide = data.rfind(b"\n\0", 0, found.start())
+    return last_wide + 2 if last_wide >= 0 else 0
 
 
 def _bytewise_encoding(sample: bytes) -> str | None:
@@ -73,6 +121,8 @@ def _has_stray_nuls(sample: bytes) -> bool:
 
 def _unmarked_utf16(sample: bytes) -> str | None:
     """ASCII characters in UTF-16, line ends among them, put their NUL bytes on one side."""
+    if end_of_utf16(sample) is not None:
+        return None  # only a part is, and dropping the NULs keeps the ASCII of both
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     for name, expected, other in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
         if expected > 1.5 * other:

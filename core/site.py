@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .encoding import detect_encoding
-from .storage import absolute, parse_toml
+from .encoding import read_settings_text
+from .storage import absolute
+from .toml_files import read_toml
 
 VARIABLE = "TRAINWRIGHT_SIGNATURES"
-_LIMIT_BYTES = 1 << 20
 
 
 class SiteFile(NamedTuple):
@@ -38,20 +38,18 @@ def site_files() -> list[SiteFile]:
 
 
 def read_site_files(places: list[Path]) -> list[SiteFile]:
-    paths = (
-        path for one in places for path in (sorted(one.glob("*.[tT][oO][mM][lL]")) if os.path.isdir(one) else [one])
-    )
-    return [_read(path) for path in paths]
+    return [_read(path) for place in places for path in (_files_in(place) if os.path.isdir(place) else [place])]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without the hidden copies that macOS and editors leave."""
+    return sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))
 
 
 def _read(path: Path) -> SiteFile:
     try:
-        with path.open("rb") as file:
-            content = file.read(_LIMIT_BYTES + 1)
-        if len(content) > _LIMIT_BYTES:
-            return SiteFile(path, {}, f"it is over the limit of {_LIMIT_BYTES >> 20} MiB")
-        return SiteFile(path, parse_toml(content.decode(detect_encoding(content) or "utf-8")))
+        return SiteFile(path, read_toml(read_settings_text(path)))
     except OSError as error:
         return SiteFile(path, {}, error.strerror or str(error))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         return SiteFile(path, {}, str(error))

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 CONFIG_NAME = "trainwright.toml"
 CONFIG_VERSION = 2
 STAGES = ("prepare", "tokenizer", "tokenize", "pretrain", "sft", "evaluate", "generate")
+_MOST_STAGES = 100
 _LARGEST = 10**9  # so that no setting overflows the arithmetic, or keeps it busy
 _MOST_TOKENS = 10**18
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "万": 10**4, "億": 10**8, "兆": 10**12}
@@ -22,75 +23,78 @@ _Count = Annotated[int, Meta(ge=1, le=_LARGEST)]
 _Size = Annotated[int, Meta(ge=1, le=2**24)]
 _Natural = Annotated[int, Meta(ge=0, le=10**15)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
-_Rate = Annotated[float, Meta(gt=0, le=10)]
-_Epochs = Annotated[float, Meta(gt=0, le=10**6)]
+_Rate = Annotated[float, _about("At its peak, after the warm-up.", gt=0, le=10)]
+_Epochs = Annotated[float, _about("Passes over the training data.", gt=0, le=10**6)]
+_Batch = Annotated[_Size, _about("Examples in a step, over all processes.")]
+_Interval = Annotated[_Count, _about("Steps between checkpoints.")]
 _MicroBatch = Annotated[_Natural, _about("What one process takes at a time. 0: as many as fit.")]
-_Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Data(Struct, kw_only=True, frozen=True):
     files: Annotated[list[str], _about("Files, folders, *.patterns or hf:NAME. None: the built-in sample.")] = []
     text_field: Annotated[str, _about("The key or column that holds the text.")] = "text"
-    encoding: Annotated[str, _about("auto knows UTF-8, UTF-16, CP932 and EUC-JP.")] = "auto"
+    encoding: Annotated[str, _about("Of the files that are not Unicode. auto knows the Japanese ones.")] = "auto"
     document: Annotated[Literal["line", "paragraph", "file"], _about("What one is in plain text:")] = "line"
-    normalize: Literal["none", "nfkc", "japanese"] = "none"
-    shortest_document: Annotated[_Natural, _about("In characters.")] = 1
-    longest_document: Annotated[_Natural, _about("0: any length.")] = 0
+    normalize: Annotated[Literal["none", "nfkc", "japanese"], _about("How characters are unified:")] = "none"
+    shortest_document: Annotated[_Natural, _about("A document of fewer characters is left out.")] = 1
+    longest_document: Annotated[_Natural, _about("A document of more characters is left out. 0: none is.")] = 0
     least_japanese: Annotated[_Share, _about("The share of a document that must be kana and kanji.")] = 0.0
-    drop_matching: Annotated[list[str], _about("Regular expressions.")] = []
-    deduplicate: bool = True
+    drop_matching: Annotated[list[str], _about("A document with one of these regular expressions is left out.")] = []
+    deduplicate: Annotated[bool, _about("Leave out exact repeats.")] = True
     validation: Annotated[float, _about("The share of documents that is held out.", ge=0, lt=1)] = 0.01
     max_characters: Annotated[_Natural, _about("Text beyond this is left out. 0: none is.")] = 0
 
 
 class Tokenizer(Struct, kw_only=True, frozen=True):
     source: Annotated[str, _about("A folder, hub name or .model file to take, rather than train one.")] = ""
-    type: Literal["unigram", "bpe", "word", "char"] = "unigram"
+    type: Annotated[Literal["unigram", "bpe", "word", "char"], _about("SentencePiece's model:")] = "unigram"
     vocab_size: Annotated[_Size, _about("At most; a small corpus gives fewer.")]
     sample_megabytes: Annotated[float, _about("Of a larger corpus. Takes 20 times this in RAM.", gt=0, le=1e6)] = 100.0
 
 
 class Tokenize(Struct, kw_only=True, frozen=True):
-    workers: Annotated[int, _about("0: one for each core.", ge=0, le=1024)] = 0
+    workers: Annotated[int, _about("Processes that tokenize. 0: one for each core.", ge=0, le=1024)] = 0
     megatron: Annotated[bool, _about("Write Megatron's .idx beside each .bin.")] = False
 
 
 class Model(Struct, kw_only=True, frozen=True):
     source: Annotated[str, _about("A folder or hub name to start from, in place of the shape below.")] = ""
-    architecture: Literal["llama", "mistral", "gpt2"] = "llama"
-    layers: _Size
-    hidden_size: _Size
-    heads: _Size
-    kv_heads: Annotated[_Natural, _about("0: as many as heads.")] = 0
-    intermediate_size: Annotated[_Natural, _about("0: 4 times hidden_size for gpt2, or else 3 times.")] = 0
+    architecture: Annotated[Literal["llama", "mistral", "gpt2"], _about("Of a new model:")] = "llama"
+    layers: Annotated[_Size, _about("Transformer blocks.")]
+    hidden_size: Annotated[_Size, _about("The model's width.")]
+    heads: Annotated[_Size, _about("Attention heads.")]
+    kv_heads: Annotated[_Natural, _about("Key and value heads. 0: as many as heads.")] = 0
+    intermediate_size: Annotated[_Natural, _about("Feed-forward width. 0: 3 times hidden_size, or 4 for gpt2.")] = 0
     context: Annotated[int, _about("Tokens in a sequence.", ge=2, le=2**24)]
-    init_std: Annotated[float, Meta(gt=0, le=1)] = 0.02
+    init_std: Annotated[float, _about("The standard deviation of the first weights.", gt=0, le=1)] = 0.02
 
 
 class Pretrain(Struct, kw_only=True, frozen=True):
-    engine: Literal["transformers", "megatron-deepspeed"] = "transformers"
+    engine: Annotated[Literal["transformers", "megatron-deepspeed"], _about("What trains:")] = "transformers"
     steps: Annotated[int, _about("Set this or tokens, and leave the other 0.", ge=0, le=10**12)] = 0
-    tokens: Annotated[int | float | str, _about('Such as "2.5B".')] = 0
+    tokens: Annotated[int | float | str, _about('How many to train on, such as "2.5B".')] = 0
     batch_size: Annotated[_Size, _about("Sequences in a step, over all processes.")]
     micro_batch_size: _MicroBatch = 0
     learning_rate: _Rate
     final_learning_rate: Annotated[float, _about("Where the cosine decay ends.", ge=0)] = 0.0
     warmup: Annotated[float, _about("A share of the steps.", ge=0, lt=1)] = 0.05
-    weight_decay: _Share = 0.0
-    beta2: Annotated[float, Meta(gt=0, lt=1)] = 0.999
-    gradient_clip: Annotated[float, _about("0: none.", ge=0, le=1e9)] = 1.0
-    evaluate_every: Annotated[_Natural, _about("Steps. 0: only at the end.")] = 0
-    checkpoint_every: Annotated[_Count, _about("Steps.")]
-    keep_checkpoints: Annotated[_Natural, _about("The newest. 0: all.")] = 0
-    seed: _Seed = 0
+    weight_decay: Annotated[_Share, _about("AdamW's.")] = 0.0
+    beta2: Annotated[float, _about("AdamW's.", gt=0, lt=1)] = 0.999
+    gradient_clip: Annotated[float, _about("The largest norm of the gradients. 0: any.", ge=0, le=1e9)] = 1.0
+    evaluate_every: Annotated[_Natural, _about("Steps between evaluations. 0: only at the end.")] = 0
+    checkpoint_every: _Interval
+    keep_checkpoints: Annotated[_Natural, _about("How many of the newest stay. 0: all.")] = 0
+    seed: Annotated[int, _about("Of the first weights and the order of the data.", ge=0, lt=2**32)] = 0
     tokens_per_second: Annotated[float, _about("For `plan`, if you know it.", ge=0, le=1e15)] = 0.0
 
 
 class Launch(Struct, kw_only=True, frozen=True):
-    launcher: Literal["auto", "single", "torchrun", "deepspeed", "mpirun", "horovod"] = "auto"
-    processes: Annotated[int, _about("0: one for each visible GPU.", ge=0, le=2**20)] = 0
-    device: Literal["auto", "gpu", "cpu"] = "auto"
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    launcher: Annotated[
+        Literal["auto", "single", "torchrun", "deepspeed", "mpirun", "horovod"], _about("What starts the processes:")
+    ] = "auto"
+    processes: Annotated[int, _about("Over all nodes. 0: one for each visible GPU.", ge=0, le=2**20)] = 0
+    device: Annotated[Literal["auto", "gpu", "cpu"], _about("Where it trains:")] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], _about("Of the arithmetic:")] = "auto"
     zero: Annotated[int, _about("DeepSpeed's ZeRO stage, 1 to 3. 0: none.", ge=0, le=3)] = 0
     offload: Annotated[Literal["none", "optimizer", "all"], _about("What ZeRO keeps in RAM:")] = "none"
     recompute: Annotated[bool, _about("Activation checkpointing: less memory, and a third more work.")] = False
@@ -98,11 +102,11 @@ class Launch(Struct, kw_only=True, frozen=True):
 
 class Megatron(Struct, kw_only=True, frozen=True):
     source: Annotated[str, _about("The checkout that holds pretrain_gpt.py.")] = ""
-    tensor_parallel: _Size = 1
-    pipeline_parallel: _Size = 1
+    tensor_parallel: Annotated[_Size, _about("Processes that share each layer.")] = 1
+    pipeline_parallel: Annotated[_Size, _about("Groups that the layers are cut into.")] = 1
     data_path: Annotated[str, _about("Your own .bin and .idx, without the ending. None: the tokenize stage's.")] = ""
     vocab_file: Annotated[str, _about("With data_path: GPT-2's vocab.json, or a SentencePiece .model.")] = ""
-    merge_file: str = ""
+    merge_file: Annotated[str, _about("With GPT-2's vocab.json: its merges.txt.")] = ""
     arguments: Annotated[list[str], _about("Added to the command.")] = []
 
 
@@ -111,34 +115,34 @@ class Sft(Struct, kw_only=True, frozen=True):
     template: Annotated[str, _about("auto (the tokenizer's, or plain), plain, alpaca, japanese, or a file.")] = "auto"
     max_length: Annotated[int, _about("Tokens; no more than the model's context.", ge=2, le=2**24)] = 2048
     epochs: _Epochs = 2.0
-    batch_size: _Size = 32
+    batch_size: _Batch = 32
     micro_batch_size: _MicroBatch = 0
     learning_rate: _Rate = 2e-5
-    checkpoint_every: _Count = 500
+    checkpoint_every: _Interval = 500
 
 
 class Evaluate(Struct, kw_only=True, frozen=True):
     files: Annotated[list[str], _about("Text for perplexity. None: what prepare held out.")] = []
     max_tokens: Annotated[int, _about("Of that text.", ge=1, le=10**7)] = 1_000_000
     choices_train: Annotated[str, _about("Multiple-choice questions, as in JCommonsenseQA, to fine-tune on.")] = ""
-    choices_validation: Annotated[str, _about("And those to score.")] = ""
+    choices_validation: Annotated[str, _about("Multiple-choice questions to score.")] = ""
     max_length: Annotated[int, _about("Tokens in a question with one choice.", ge=2, le=2**24)] = 64
     epochs: _Epochs = 4.0
-    batch_size: _Size = 16
+    batch_size: _Batch = 16
     micro_batch_size: _MicroBatch = 0
     learning_rate: _Rate = 5e-5
-    checkpoint_every: _Count = 500
+    checkpoint_every: _Interval = 500
 
 
 class Generate(Struct, kw_only=True, frozen=True):
-    prompts: Annotated[list[str], _about("None: some from your data.")] = []
-    max_new_tokens: _Count = 60
+    prompts: Annotated[list[str], _about("What to answer or continue. None: some from your data.")] = []
+    max_new_tokens: Annotated[_Count, _about("For each prompt.")] = 60
     temperature: Annotated[float, _about("0: always the likeliest token.", ge=0, le=100)] = 0.7
 
 
 class Report(Struct, kw_only=True, frozen=True):
     wandb: Annotated[str | bool, _about("The project to report to, or true. None: no wandb.")] = ""
-    tensorboard: bool = False
+    tensorboard: Annotated[bool, _about("Write to each training stage's tensorboard/.")] = False
 
     @property
     def wandb_project(self) -> str:
@@ -148,22 +152,22 @@ class Report(Struct, kw_only=True, frozen=True):
 class Cluster(Struct, kw_only=True, frozen=True):
     """What is left at its default comes from the site's cluster.toml."""
 
-    scheduler: Literal["", "none", "slurm", "pjm", "pbs"] = ""
+    scheduler: Annotated[Literal["", "none", "slurm", "pjm", "pbs"], _about("What the run is submitted to:")] = ""
     hostfile: Annotated[str, _about("Plain hosts, in place of a scheduler.")] = ""
-    nodes: Annotated[int, Meta(ge=0, le=2**20)] = 0
+    nodes: Annotated[int, _about("0: one, or those of the shape or the hostfile.", ge=0, le=2**20)] = 0
     gpus_per_node: Annotated[int, _about("-1: one for each process.", ge=-1, le=1024)] = -1
-    gpu_type: str = ""
+    gpu_type: Annotated[str, _about("The scheduler's name for the GPUs to ask for.")] = ""
     gpu_memory: Annotated[float, _about("In GiB, for the plan.", ge=0, le=1e6)] = 0.0
     processes_per_node: Annotated[int, _about("0: one for each GPU.", ge=0, le=1024)] = 0
     cpus_per_node: Annotated[int, _about("0: four for each process.", ge=0, le=2**16)] = 0
     memory: Annotated[str, _about('Of a node, such as "200G".')] = ""
-    time: Annotated[str, _about("H:MM:SS. None: an hour.")] = ""
-    partition: Annotated[str, _about("PBS's queue, or PJM's resource group.")] = ""
+    time: Annotated[str, _about("The limit: H:MM:SS, or such as 90m. None: an hour.")] = ""
+    partition: Annotated[str, _about("Slurm's partition, PBS's queue, or PJM's resource group.")] = ""
     data_partition: Annotated[str, _about("For the data stages, if another.")] = ""
-    account: Annotated[str, _about("PBS's project, or PJM's group.")] = ""
+    account: Annotated[str, _about("Slurm's account, PBS's project, or PJM's group.")] = ""
     shape: Annotated[str, _about('PJM\'s, such as "5x12:torus".')] = ""
-    directives: Annotated[list[str], _about("More of them.")] = []
-    modules: Annotated[list[str], _about("None: those loaded now.")] = []
+    directives: Annotated[list[str], _about("More lines for the scheduler, such as --qos=long.")] = []
+    modules: Annotated[list[str], _about("Environment modules to load. None: those loaded now.")] = []
     setup: Annotated[list[str], _about("Lines of bash, run as they are.")] = []
     variables: Annotated[list[str], _about("Each as NAME=value.")] = []
     python: Annotated[str, _about("The nodes' own, which need not run on the login node.")] = ""
@@ -172,7 +176,9 @@ class Cluster(Struct, kw_only=True, frozen=True):
     preload: Annotated[str, _about("LD_PRELOAD.")] = ""
     save_seconds: Annotated[int, _about("Stop this long before the limit. 0: up to 300.", ge=0, le=10**6)] = 0
     requeues: Annotated[int, _about("How often Slurm may then start it again.", ge=0, le=10**4)] = 0
-    check_nodes: Literal["auto", "always", "never"] = "auto"
+    check_nodes: Annotated[Literal["auto", "always", "never"], _about("Whether the job first compares its nodes:")] = (
+        "auto"
+    )
 
     @property
     def is_spread(self) -> bool:
@@ -181,15 +187,17 @@ class Cluster(Struct, kw_only=True, frozen=True):
 
 
 class Command(Struct, kw_only=True, frozen=True):
-    run: Annotated[list[str], Meta(min_length=1)]
-    inputs: list[str] = []
-    writes_model: bool = False
+    run: Annotated[list[str], _about("The command's words.", min_length=1)]
+    inputs: Annotated[list[str], _about("Files whose change makes it run again.")] = []
+    writes_model: Annotated[bool, _about("Later stages take the model in {folder}/model.")] = False
 
 
 class Config(Struct, kw_only=True, frozen=True):
-    version: int = CONFIG_VERSION
-    preset: str
-    stages: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: list(STAGES))
+    version: Annotated[int, _about("The format of this file.")] = CONFIG_VERSION
+    preset: Annotated[str, _about("Gives each setting that the file leaves out.")]
+    stages: Annotated[list[str], _about("What runs, in order.", min_length=1, max_length=_MOST_STAGES)] = field(
+        default_factory=lambda: list(STAGES)
+    )
     data: Data
     tokenizer: Tokenizer
     tokenize: Tokenize = Tokenize()
@@ -202,7 +210,7 @@ class Config(Struct, kw_only=True, frozen=True):
     generate: Generate = Generate()
     report: Report = Report()
     cluster: Cluster = Cluster()
-    commands: dict[str, Command] = {}
+    commands: Annotated[dict[str, Command], Meta(max_length=_MOST_STAGES)] = {}
 
     @property
     def tokens(self) -> int:
@@ -248,12 +256,3 @@ def parse_time(written: str) -> int:
 
 def format_time(seconds: int) -> str:
     return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-
-
-def __getattr__(name: str) -> Any:
-    """The presets can be imported from here too."""
-    if name in ("DEFAULT_PRESET", "PRESETS", "PRESET_SUMMARIES", "find_preset"):
-        from . import presets
-
-        return getattr(presets, name)
-    raise AttributeError(name)

@@ -1,8 +1,8 @@
 """Read and write the text of trainwright.toml. A mistake gets its line and a suggestion."""
 
+import datetime
 import json
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +10,8 @@ import msgspec
 from msgspec.inspect import Field, LiteralType, Metadata, StructType, type_info
 
 from ..core.errors import UserError
-from ..core.storage import parse_toml
 from ..core.text import suggest
+from ..core.toml_files import read_toml
 from .config import CONFIG_VERSION, Cluster, Command, Config, Megatron
 from .config_rules import first_contradiction
 from .presets import DEFAULT_PRESET, PRESETS
@@ -37,7 +37,7 @@ _IN_VERSION_1: dict[str, Any] = {
 
 class _Mistake(Exception):
     def __init__(self, setting: str, message: str) -> None:
-        self.setting, self.message = setting, message
+        self.setting, self.message = setting, re.sub(r"(\S{200})\S+", r"\1…", message)
 
 
 def render_config(config: Config) -> str:
@@ -46,7 +46,7 @@ def render_config(config: Config) -> str:
         if name == "commands":
             lines += [line for title, one in value.items() for line in _section(f"commands.{title}", one)]
         elif not isinstance(value, msgspec.Struct):
-            lines.append(f"{name} = {_toml(value)}")
+            lines.append(f"{name} = {as_toml(value)}")
         elif value != Cluster() and (value != Megatron() or config.uses_megatron):
             lines += _section(name, value)
     lines += [_CLUSTER_EXAMPLE] * (config.cluster == Cluster()) + [_COMMAND_EXAMPLE] * (not config.commands)
@@ -55,34 +55,37 @@ def render_config(config: Config) -> str:
 
 def _section(name: str, values: msgspec.Struct) -> list[str]:
     lines = ["", f"[{name}]"]
-    for field in _fields(type(values)):
-        schema = field.type.extra_json_schema if isinstance(field.type, Metadata) else None
-        comment = " ".join(filter(None, [(schema or {}).get("description"), " | ".join(_choices(field))]))
-        lines.append(f"{field.name} = {_toml(getattr(values, field.name))}{f'  # {comment}' if comment else ''}")
+    for field in fields_of(type(values)):
+        comment = " ".join(filter(None, [meaning_of(field), " | ".join(choices_of(field))]))
+        lines.append(f"{field.name} = {as_toml(getattr(values, field.name))}{f'  # {comment}' if comment else ''}")
     return lines
 
 
-def _fields(kind: type) -> tuple[Field, ...]:
+def fields_of(kind: type) -> tuple[Field, ...]:
     info = type_info(kind)
     return info.fields if isinstance(info, StructType) else ()
 
 
-def _choices(field: Field) -> list[str]:
+def meaning_of(field: Field) -> str:
+    schema = field.type.extra_json_schema if isinstance(field.type, Metadata) else None
+    return str((schema or {}).get("description", ""))
+
+
+def choices_of(field: Field) -> list[str]:
     kind = field.type.type if isinstance(field.type, Metadata) else field.type
     return [str(value) for value in kind.values if value] if isinstance(kind, LiteralType) else []
 
 
-def _toml(value: object) -> str:
+def as_toml(value: object) -> str:
     # JSON's strings, numbers and lists are TOML's too, but for a raw DEL.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def parse_config(text: str, source: str) -> Config:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        written = parse_toml(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{source} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+        written = read_toml(text)
+    except ValueError as error:
+        raise UserError(f"{source} is not valid TOML: {error}.") from None
     if not written:
         raise UserError(f"{source} holds no settings. `trainwright init` writes a config.")
     try:
@@ -118,8 +121,8 @@ def _parse_change(change: str) -> tuple[str, Any]:
     if not has_value or name in ("version", "preset"):
         raise UserError(f"--set takes SECTION.NAME=VALUE, as in launch.zero=2, not {change}.")
     try:
-        value = parse_toml(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        value = read_toml(f"value = {text}")["value"]
+    except ValueError:
         value = text  # a shell has taken its quotes
     if name in ("cluster.account", "cluster.partition", "cluster.time") and not isinstance(value, str):
         value = text  # an account may be all digits
@@ -172,6 +175,8 @@ def _merge(settings: dict[str, Any], written: dict[str, Any]) -> None:
             _refuse_unknown(name, value, settings[name], settings)
             if name == "pretrain":
                 _make_way(settings[name], value)
+            if name == "cluster" and isinstance(value.get("time"), datetime.time):
+                value = {**value, "time": value["time"].isoformat()}  # 12:00:00 without quotes
             # One name where a list of them is meant.
             is_list = {key for key, old in settings[name].items() if isinstance(old, list)}
             settings[name].update({k: [v] if k in is_list and isinstance(v, str) else v for k, v in value.items()})
@@ -207,34 +212,14 @@ def _convert(settings: dict[str, Any]) -> Config:
         problem, _, place = str(error).rpartition(" - at `$.")
         setting = re.sub(r"\[(\d+|\.\.\.)\]|`", "", place)
         section, _, key = setting.partition(".")
-        fields = _fields(type(getattr(PRESETS[DEFAULT_PRESET], section, None)))
-        if choices := next((_choices(field) for field in fields if field.name == key), None):
+        fields = fields_of(type(getattr(PRESETS[DEFAULT_PRESET], section, None)))
+        if choices := next((choices_of(field) for field in fields if field.name == key), None):
             value = str(settings[section][key])
             raise _Mistake(setting, f"{setting}: {value} is not one of its choices.{suggest(value, choices)}") from None
         raise _Mistake(setting, f"{setting}: {problem}.") from None
-    if any("\0" in word for word in _strings(settings)):
-        raise _Mistake("", "a setting holds a NUL character, which no path or command can.")
     if contradiction := first_contradiction(config):
         raise _Mistake(*contradiction)
     return config
-
-
-def _strings(value: Any) -> Iterable[str]:
-    if isinstance(value, dict):
-        return _strings([item for key, item in value.items() if key != "prompts"])
-    if isinstance(value, list | tuple):
-        return (word for item in value for word in _strings(item))
-    return [value] if isinstance(value, str) else []
-
-
-def _syntax_hint(text: str, error: str) -> str:
-    place = re.search(r"line (\d+)", error)
-    line = text.split("\n")[int(place[1]) - 1].partition("#")[0] if place else ""
-    if re.search(r'"[^"]*\\\w', line):
-        return " Write a Windows path with / or in 'single quotes'."
-    if lookalike := re.search("[\u00a0\u3000\u2018-\u201d\uff01-\uff5e]", line):
-        return f" That line holds a {unicodedata.name(lookalike[0]).lower()}; type the plain character."
-    return ""
 
 
 def _line_of(text: str, path: list[str]) -> int | None:

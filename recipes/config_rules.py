@@ -4,12 +4,17 @@ import codecs
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 from ..core.text import suggest
+from ..core.toml_files import BACKSLASH_ADVICE
 from .config import STAGES, Config, parse_count, parse_time
 
 Contradiction = tuple[str, str]  # the setting, as section.name, and what is wrong
 _NEED_A_MODEL = ("sft", "evaluate", "generate")
 _TAKEN_FOLDERS = ("previous", "settings")
+# Text in which a tab or a line break may be meant.
+_FREE_TEXT = ("drop_matching", "setup", "variables", "arguments", "run")
 # What a directive or a shell takes as one word, with no quoting, which each scheduler does in its own way.
 _CLUSTER_FORMS = {
     **dict.fromkeys(("partition", "data_partition", "account", "gpu_type"), (r"\w[\w.,@+-]*", "one plain word")),
@@ -21,8 +26,21 @@ _CLUSTER_FORMS = {
 
 
 def first_contradiction(config: Config) -> Contradiction | None:
-    rules = (_data, _model, _budget, _launch, _batches, _stages, _megatron, _cluster)
+    rules = (_data, _model, _budget, _launch, _batches, _stages, _megatron, _cluster, _escapes)
     return next((found for rule in rules for found in rule(config)), None)
+
+
+def _escapes(config: Config) -> Iterator[Contradiction]:
+    """TOML takes "data\\train.txt" without complaint, and puts a tab in it."""
+    sections = {name: one for name, one in msgspec.to_builtins(config).items() if isinstance(one, dict)}
+    sections |= {f"commands.{name}": one for name, one in sections.pop("commands").items()}
+    del sections["generate"]  # a prompt may be any text
+    for section, settings in sections.items():
+        for name, value in settings.items():
+            unmeant = r"[\0\b]" if name in _FREE_TEXT else r"[\0-\x1f]"
+            for word in value if isinstance(value, list) else [value]:
+                if isinstance(word, str) and (found := re.search(unmeant, word)):
+                    yield f"{section}.{name}", f"{name} holds the control character {found[0]!r}. {BACKSLASH_ADVICE}."
 
 
 def _data(config: Config) -> Iterator[Contradiction]:
@@ -35,7 +53,7 @@ def _data(config: Config) -> Iterator[Contradiction]:
     for pattern in data.drop_matching:
         try:
             re.compile(pattern)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             yield "data.drop_matching", f"{pattern} is not a regular expression: {error}."
     if 0 < data.longest_document < data.shortest_document:
         yield "data.longest_document", "longest_document is less than shortest_document, which leaves nothing."

@@ -3,26 +3,30 @@
 import json
 import os
 import re
+import sys
+import unicodedata
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..core.encoding import detect_encoding
+from ..core.encoding import read_settings_text
 from ..core.errors import UserError
 from ..core.storage import absolute, require_writable, unused_path
 from .config import CONFIG_NAME, Config
 from .config_file import change_config, parse_config, render_config
 from .presets import DEFAULT_PRESET, find_preset
-from .stages.chat import TEMPLATE_NAMES
+from .stages.chat import TEMPLATE_NAMES, read_template
 from .stages.conversations import ConversationFile
-from .stages.corpus import check_corpus
+from .stages.corpus import CorpusFile
 from .stages.questions import QuestionFile
+from .stages.records import needed_module
 from .stages.sources import HUB_PREFIX, expand
 
 _FILES_TO_CHECK = 20  # of a folder or pattern
-CONFIG_LIMIT_BYTES = 1 << 20
+_QUESTIONS_TO_CHECK = 1000
 
 
 class Project(Struct, kw_only=True, frozen=True):
@@ -41,7 +45,11 @@ class Project(Struct, kw_only=True, frozen=True):
         """A name in the config, as an absolute path. An empty one stays empty."""
         if not name or name.startswith(HUB_PREFIX):
             return name
-        return str(absolute(self.config_path.parent / os.path.expanduser(name)))
+        # The config may have been written on Windows, and the files named on a Mac.
+        slashed = name.replace("\\", "/")
+        spellings = [name, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+        paths = [str(absolute(self.config_path.parent / os.path.expanduser(_for_system(one)))) for one in spellings]
+        return next(filter(os.path.exists, paths), paths[1])
 
     def paths(self, names: Iterable[str]) -> list[str]:
         return [self.path(name) for name in names]
@@ -57,16 +65,22 @@ class Project(Struct, kw_only=True, frozen=True):
         config, data = self.config, self.config.data
         texts = [*(data.files if "prepare" not in config.commands else ()), *config.evaluate.files]
         for path in self._some_files(texts):
-            check_corpus(path, data.text_field, data.encoding)
+            corpus = CorpusFile(path, data.text_field, data.encoding)
+            corpus.check(corpus.document_of)
         for path in self._some_files(config.sft.files):
             conversations = ConversationFile(path, data.encoding)
             conversations.check(conversations.messages_of)
         for path in self._some_files([config.evaluate.choices_train, config.evaluate.choices_validation]):
             questions = QuestionFile(path, data.encoding)
             questions.check(questions.question_of)
+            if not needed_module(path):
+                questions.questions(_QUESTIONS_TO_CHECK)  # how the labels count shows only among many
         self._check_sources()
 
     def _some_files(self, names: list[str]) -> Iterable[str]:
+        for name in names if sys.platform != "win32" else ():
+            if PureWindowsPath(name).is_absolute() and not name.startswith("/") and not os.path.exists(self.path(name)):
+                raise UserError(f"The data file {name} has a Windows path. Name it as this machine knows it.")
         for name in self.given_data(self.paths(filter(None, names))):
             files = expand([name], str(self.output))
             yield from files if files == [name] else [one for one in files[:_FILES_TO_CHECK] if os.path.getsize(one)]
@@ -92,10 +106,26 @@ class Project(Struct, kw_only=True, frozen=True):
             if not os.path.exists(path):
                 others = f" Its other choices are {', '.join(TEMPLATE_NAMES)}." if setting == "sft.template" else ""
                 raise UserError(f"{setting} names {path}, which does not exist.{others}")
+            if setting == "sft.template":
+                read_template(path)
             if setting == "model.source" and not os.path.isfile(os.path.join(path, "config.json")):
                 raise UserError(f"model.source names {path}, which holds no config.json of a transformers model.")
             if stage := next((one for one in config.stages if Path(path).is_relative_to(self.output / one)), None):
                 raise UserError(f"{setting} lies in the folder that {stage} writes anew. Copy it elsewhere first.")
+
+
+def _for_system(name: str) -> str:
+    """Under LANG=C, Python may take names to be ASCII. It then wants any other as the bytes of its UTF-8."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name
+
+
+def _as_text(typed: str) -> str:
+    """The way back, for what came from the command line or from a folder's listing."""
+    return typed.encode(errors="surrogateescape").decode(errors="surrogateescape") if os.name == "posix" else typed
 
 
 def suggested_folder(preset: str) -> Path:
@@ -113,7 +143,7 @@ def draft_project(
 ) -> Project:
     """What `create_project` would make, with nothing written."""
     config, path = find_preset(preset), absolute(folder) / CONFIG_NAME
-    config = replace(config, data=replace(config.data, text_field=text_field, encoding=encoding))
+    config = replace(config, data=replace(config.data, text_field=_as_text(text_field), encoding=encoding))
     given = [name if name.startswith(HUB_PREFIX) else str(absolute(name)) for name in data or []]
     if "prepare" in config.stages:
         config = replace(config, data=replace(config.data, files=[_as_written(name, path.parent) for name in given]))
@@ -125,14 +155,15 @@ def draft_project(
 
 def _as_written(path: str, project: Path) -> str:
     """Data inside the project stays relative, so that the folder can be moved."""
-    return str(Path(path).relative_to(project)) if Path(path).is_relative_to(project) else path
+    return _as_text(Path(path).relative_to(project).as_posix() if Path(path).is_relative_to(project) else path)
 
 
 def _anchored(change: str, project: Path) -> str:
     """A path typed on the command line is relative to the working folder, and one in the config to the config."""
     name, _, value = change.partition("=")
-    is_path = re.search(r"(files?|source|data_path|template|choices_\w+)$", name.strip()) and os.path.exists(value)
-    return f"{name}={json.dumps(_as_written(str(absolute(value)), project), ensure_ascii=False)}" if is_path else change
+    if re.search(r"(files?|source|data_path|template|choices_\w+)$", name.strip()) and os.path.exists(value):
+        return f"{name}={json.dumps(_as_written(str(absolute(value)), project), ensure_ascii=False)}"
+    return _as_text(change)
 
 
 def _question_files(paths: list[str]) -> tuple[str, str]:
@@ -148,17 +179,9 @@ def _question_files(paths: list[str]) -> tuple[str, str]:
     return (paths[1], paths[0]) if train == paths[1:] or scored == paths[:1] else (paths[0], paths[1])
 
 
-def create_project(
-    folder: str,
-    *,
-    preset: str = DEFAULT_PRESET,
-    data: list[str] | None = None,
-    text_field: str = "text",
-    encoding: str = "auto",
-    changes: Iterable[str] = (),
-) -> Project:
-    """Check the data, then write the config. One that is there is never overwritten."""
-    project = draft_project(folder, preset=preset, data=data, text_field=text_field, encoding=encoding, changes=changes)
+def create_project(folder: str, **choices: Any) -> Project:
+    """Check the data of `draft_project`, then write its config. One that is there is never overwritten."""
+    project = draft_project(folder, **choices)
     path, text = project.config_path, render_config(project.config)
     project.check_data()
     if os.path.lexists(path):
@@ -180,18 +203,13 @@ def open_project(name: str | None = None, changes: Iterable[str] = ()) -> Projec
     if os.path.isdir(path):
         path /= CONFIG_NAME
     try:
-        with path.open("rb") as file:
-            content = file.read(CONFIG_LIMIT_BYTES + 1)
+        text = read_settings_text(path)
     except FileNotFoundError:
+        if os.path.exists(f"{path}.txt"):  # Notepad adds the ending, and Explorer hides it
+            raise UserError(f"The config was saved as {path}.txt. Rename it to {path.name}.") from None
         raise UserError(f"There is no config at {path}. `trainwright init DIR` writes one.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > CONFIG_LIMIT_BYTES:
-        raise UserError(f"{path} is not a config: it is over the limit of {CONFIG_LIMIT_BYTES >> 20} MiB.")
-    try:
-        text = content.decode(detect_encoding(content) or "utf-8")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not text in an encoding that trainwright can tell. Save it as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     config = change_config(parse_config(text, str(path)), [_anchored(one, path.parent) for one in changes])
     project = Project(config_path=path, config=config)
     project.check_data()

@@ -177,6 +177,6 @@ def test_all_of_jcommonsenseqa_is_read():
 
 
 def test_a_label_that_names_no_choice_is_a_bad_record(tmp_path):
-    (tmp_path / "q.csv").write_text("question,choice0,choice1,label\nQ,a,b,1.0\nQ,a,b,2\nQ,a,b,")
+    (tmp_path / "q.csv").write_text("question,choice0,choice1,label\nQ,a,b,1.0\nQ,a,b,2\nQ,a,b,\nR,a,b,０")
     file = QuestionFile("q.csv")
-    assert (file.questions(), file.bad_lines) == ([("Q", ["a", "b"], 1)], 2)
+    assert (file.questions(), file.bad_lines) == ([("Q", ["a", "b"], 1), ("R", ["a", "b"], 0)], 2)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
-from ...core.encoding import detect_encoding
+from ...core.encoding import read_settings_text
 from ...core.errors import UserError
 from .conversations import Messages
 
@@ -25,11 +24,17 @@ def _built_in(name: str) -> str:
     )
 
 
+def read_template(path: str) -> str:
+    try:
+        return read_settings_text(path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the chat template {path}: {getattr(error, 'strerror', error)}.") from None
+
+
 def set_template(tokenizer: Any, template: str) -> None:
     """`template` is one of TEMPLATE_NAMES or a Jinja file. auto keeps the tokenizer's own."""
     if template not in TEMPLATE_NAMES:
-        content = Path(template).read_bytes()
-        tokenizer.chat_template = content.decode(detect_encoding(content) or "utf-8").replace("\r\n", "\n")
+        tokenizer.chat_template = read_template(template)
     elif template != "auto" or not tokenizer.chat_template:
         if not tokenizer.eos_token:
             raise UserError("The tokenizer has no token to end an answer with. Is this a model that writes text?")
@@ -46,8 +51,11 @@ def encode_conversation(tokenizer: Any, messages: Messages) -> list[int]:
     ]
     # Tokenized whole, as it will be in use. Each part alone would give other tokens at the seams.
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    spans = [[shared_tokens(tokenizer, text[:edge], ids) for edge in answer] for answer in answers]
-    return [one if any(first <= at < last for first, last in spans) else ~one for at, one in enumerate(ids)]
+    marked = [~one for one in ids]
+    for answer in answers:
+        first, last = (shared_tokens(tokenizer, text[:edge], ids) for edge in answer)
+        marked[first:last] = ids[first:last]
+    return marked
 
 
 def shared_tokens(tokenizer: Any, start: str, ids: list[int]) -> int:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from .records import RecordFile, field, keys_of
+from .names import keys_of, plain, with_plain_keys
+from .records import RecordFile
 
 
 class CorpusFile(RecordFile):
@@ -15,20 +16,17 @@ class CorpusFile(RecordFile):
         self._text_field = text_field
 
     def __iter__(self) -> Iterator[str]:
-        return filter(None, self.read(self.document_of))
+        return self.read(self.document_of)
 
     def document_of(self, record: Any) -> str:
         wanted = self._text_field
-        value = record if isinstance(record, str) else field(record, wanted)
-        if value is None and wanted not in record:
+        if isinstance(record, str):
+            return self.text(record, wanted)
+        if wanted in record:
+            return self.text(record[wanted], wanted)
+        if plain(wanted) not in (loose := with_plain_keys(record)):
             raise ValueError(
                 f'it has no "{wanted}" key, only {keys_of(record)}. '
                 "Name the right one with `init --text-field`, or as text_field in the config"
             )
-        return self.text(value, wanted)
-
-
-def check_corpus(path: str, text_field: str = "text", encoding: str = "auto") -> None:
-    """Refuse a file that yields no document, reading only its start."""
-    corpus = CorpusFile(path, text_field, encoding)
-    corpus.check(corpus.document_of)
+        return self.text(loose[plain(wanted)], wanted)

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
 import io
 import itertools
 import json
 import os
 import re
-from typing import IO, Any, Callable, Iterator, Mapping, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TextIO, Tuple, TypeVar
 
-from ...core.encoding import READ_ERRORS, SAMPLE_BYTES, detect_encoding, is_binary, open_bytes
+from ...core.encoding import (
+    READ_ERRORS,
+    SAMPLE_BYTES,
+    check_unpacking,
+    detect_encoding,
+    end_of_utf16,
+    is_binary,
+    is_unicode,
+    open_bytes,
+)
 from ...core.errors import UserError
 from .sources import HUB_PREFIX, is_dataset
-from .tables import table_rows
+from .tables import LONGEST_RECORD, MOST_LINES_IN_A_RECORD, TableError, is_table, table_rows
 
-LONGEST_LINE = 16 << 20  # characters
+_MOST_IDLE_LINES = 1_200_000  # in a row, with no record. Excel may leave all 1,048,576 rows of a sheet.
 _LINES_TO_TELL_FORMAT = 20
 _RECORDS_TO_CHECK = 1000
 _CHUNK = 1 << 16
 _PARQUET_MARK = b"PAR1"
 _PARQUET_ROWS = 256
+_JSON = json.JSONDecoder(strict=False)  # people leave tabs and line breaks in strings
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1a\0]*")
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "is packed with zstd. Unpack it first",
     b"PK\x03\x04": "is a zip archive or an Office file. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "is an old Office file. Save it as CSV or text",
+    b"7z\xbc\xaf": "is a 7z archive. Unpack it first",
+    b"%PDF-": "is a PDF. Extract its text first",
+    b"SQLite format 3": "is an SQLite database. Export it as CSV",
+    b"ARROW1": "is an Arrow file. Save it as Parquet",
+    b"\xff\xff\xff\xff": "is an Arrow file. Name the folder that `save_to_disk` wrote",
     b"version https://git-lfs": "is only Git LFS's pointer to the data. Fetch that with `git lfs pull`",
 }
+_TAR_MARK = re.compile(rb"(?s).{257}ustar[\0 ]")
+# Excel takes a text that begins with - or = for a formula, and saves its verdict instead.
+_SPREADSHEET_ERRORS = frozenset(("#NAME?", "#VALUE!", "#REF!", "#N/A", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"))
 
 Item = TypeVar("Item")
 _Numbered = Iterator[Tuple[int, Any]]  # each a mapping, a text, or the ValueError of an unreadable record
@@ -44,7 +64,8 @@ class RecordFile:
         self._encoding = encoding
         self._document = document
         self._unit = "Line"
-        self._file: IO[str] | None = None
+        self._file: TextIO | None = None
+        self._last_used = 0
 
     @property
     def bytes_read(self) -> int:
@@ -52,26 +73,34 @@ class RecordFile:
         return os.lseek(self._file.fileno(), 0, os.SEEK_CUR) if self._file and not self._file.closed else 0
 
     def read(self, convert: Callable[[Any], Item]) -> Iterator[Item]:
-        """`convert` gets a mapping, or plain text, and raises ValueError for what it cannot use."""
+        """`convert` gets a mapping, or plain text, and raises ValueError for what it cannot use.
+
+        What it turns into an empty text is left out.
+        """
+        self._last_used = 0
         try:
             for count, (number, record) in enumerate(self._records(), 1):
                 try:
                     if isinstance(record, ValueError):
                         raise record
                     item = convert(record)
-                except ValueError as problem:
+                except (ValueError, RecursionError) as problem:
                     self.bad_lines += 1
                     self.first_problem = self.first_problem or f"{self._unit} {number}: {problem}"
                     if self.bad_lines == count >= _RECORDS_TO_CHECK:  # no need to read gigabytes of the same
                         raise self.refusal() from None
                     continue
-                yield item
+                if item:
+                    self._last_used = number
+                    yield item
         except FileNotFoundError:
             raise UserError(f"The data file {self.path} does not exist.") from None
         except UnicodeError as error:
             raise UserError(f"The data file {self.path} is not valid {self._encoding}: {error}.") from None
+        except MemoryError:
+            raise UserError(f"Cannot read the data file {self.path}: it takes more memory than there is.") from None
         except Exception as error:
-            if not isinstance(error, READ_ERRORS) and type(error).__name__ != "LZMAError":
+            if not isinstance(error, (*READ_ERRORS, TableError)) and type(error).__name__ != "LZMAError":
                 raise
             reason = getattr(error, "strerror", "") or error
             raise UserError(f"Cannot read the data file {self.path}: {reason}.") from None
@@ -96,9 +125,14 @@ class RecordFile:
         """A record's value as clean text."""
         if not isinstance(value, str):
             raise ValueError(f'its "{name}" is not a string')
+        if value in _SPREADSHEET_ERRORS:
+            raise ValueError(f'its "{name}" is a spreadsheet\'s error, {value}')
         if _SURROGATE.search(value):
             raise ValueError(f"it is not valid {self._encoding}")
         return value.replace("\r\n", "\n").replace("\0", "").strip()
+
+    def text_or_number(self, value: object, name: str) -> str:
+        return str(value) if isinstance(value, (int, float)) else self.text(value, name)
 
     def _records(self) -> _Numbered:
         if module := needed_module(self.path):
@@ -107,6 +141,8 @@ class RecordFile:
             return
         if os.path.isdir(self.path):
             raise UserError(f"{self.path} is a folder. Name the data files in it.")
+        if os.path.exists(self.path) and not os.path.isfile(self.path):
+            raise UserError(f"{self.path} is a pipe or a device, and data is read more than once. Save it as a file.")
         self._encoding = self._choose_encoding()
         with io.TextIOWrapper(_open_unpacked(self.path), self._encoding, "surrogateescape") as file:
             self._file = file
@@ -127,7 +163,14 @@ class RecordFile:
             sample = file.read(SAMPLE_BYTES)
         if problem := next((words for mark, words in _OTHER_FORMATS.items() if sample.startswith(mark)), None):
             raise UserError(f"The data file {self.path} {problem}.")
-        encoding = detect_encoding(sample) if self._encoding == "auto" else self._encoding
+        if _TAR_MARK.match(sample):
+            raise UserError(f"The data file {self.path} is a tar archive. Unpack it, and name its folder.")
+        encoding = detect_encoding(sample)
+        if encoding == "utf-16" and end_of_utf16(sample) is not None:
+            raise UserError(f"The data file {self.path} begins as UTF-16, and goes on in another encoding. Split it.")
+        if self._encoding != "auto" and not is_unicode(sample, encoding):
+            # What Windows calls Shift_JIS has more characters, such as ① and ㈱.
+            encoding = "cp932" if codecs.lookup(self._encoding).name == "shift_jis" else self._encoding
         if is_binary(sample, encoding):
             raise UserError(f"The data file {self.path} is binary, not text, JSON, CSV or Parquet.")
         if encoding is None:
@@ -146,16 +189,29 @@ class RecordFile:
         if head and (head[0] in ("[", "{") or re.match(r'\[\s*\{\s*("|$)', head[0])):
             return "json"
         records = sum(bool(re.match(r'\{\s*"', line)) for line in head)
-        return "jsonl" if name.endswith((".jsonl", ".ndjson", ".json")) or records * 2 > len(head) else "text"
+        if name.endswith((".jsonl", ".ndjson", ".json")) or records * 2 > len(head):
+            return "jsonl"
+        return "table" if is_table(start, self._keys) else "text"
 
-    def _lines(self, file: IO[str]) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
-                raise UserError(f"Line {number} of {self.path} is over the limit of {LONGEST_LINE:,} characters.")
+    def _lines(self, file: TextIO) -> Iterator[tuple[int, str]]:
+        size = next_check = 0
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_RECORD + 1), ""), 1):
+            size += len(line)
+            if size > next_check:
+                if len(line) > LONGEST_RECORD:
+                    raise UserError(f"Line {number} of {self.path} is over the limit of {LONGEST_RECORD:,} characters.")
+                self._check_limits(file, number)
+                next_check = size + _CHUNK
             # Joining files leaves byte order marks in the middle, and DOS editors a Ctrl-Z at the end.
             yield number, line.lstrip("\ufeff").rstrip("\x1a")
 
-    def _texts(self, file: IO[str]) -> _Numbered:
+    def _check_limits(self, file: TextIO, number: int) -> None:
+        check_unpacking(self.path, self.bytes_read, file.buffer.tell())
+        if number - self._last_used > _MOST_IDLE_LINES:
+            unit = self._unit.lower()
+            raise UserError(f"{self.path} has over {_MOST_IDLE_LINES:,} {unit}s in a row with no usable text.")
+
+    def _texts(self, file: TextIO) -> _Numbered:
         if self._document == "line":
             yield from ((number, line) for number, line in self._lines(file) if line.strip())
             return
@@ -163,7 +219,7 @@ class RecordFile:
         first = size = 0
         for number, line in itertools.chain(self._lines(file), [(0, "")]):
             is_end = not number or (self._document == "paragraph" and not line.strip())
-            if held and (is_end or size + len(line) > LONGEST_LINE):
+            if held and (is_end or size + len(line) > LONGEST_RECORD or len(held) >= MOST_LINES_IN_A_RECORD):
                 yield first, "".join(held)
                 held, size = [], 0
             if held or line.strip():
@@ -171,22 +227,25 @@ class RecordFile:
                 held.append(line.rstrip() + "\n")
                 size += len(line)
 
-    def _json_values(self, file: IO[str]) -> _Numbered:
+    def _json_values(self, file: TextIO) -> _Numbered:
         """The values of an array, or values one after another, without holding the whole file."""
-        decoder, text, position, number = json.JSONDecoder(strict=False), "", 0, 1
+        text, position, number = "", 0, 1
         while True:
             gap = _BETWEEN_VALUES.match(text, position)
             position = gap.end() if gap else position
             try:
-                value, position = decoder.raw_decode(text, position)
-            except (ValueError, RecursionError):
+                value, position = _JSON.raw_decode(text, position)
+            except RecursionError:
+                raise UserError(f"Record {number} of {self.path} is nested too deeply.") from None
+            except ValueError:
+                self._check_limits(file, number)
                 rest, more = text[position:], file.read(max(_CHUNK, len(text) - position))
                 if not (more or rest):
                     return
-                if not more or len(rest) > LONGEST_LINE:
+                if not more or len(rest) > LONGEST_RECORD:
                     raise UserError(
                         f"Record {number} of {self.path} is not valid JSON, is cut short, or is over the limit of "
-                        f"{LONGEST_LINE:,} characters. The records after it cannot be told apart."
+                        f"{LONGEST_RECORD:,} characters. The records after it cannot be told apart."
                     ) from None
                 text, position = rest + more, 0
                 continue
@@ -194,23 +253,12 @@ class RecordFile:
             number += 1
 
 
-def field(record: Mapping[str, Any], *names: str) -> Any:
-    """The value under the first of `names` that the record has, whatever its case. None if it has none."""
-    for name in names:
-        if name in record:
-            return record[name]
-    loose = {str(key).strip().lower(): value for key, value in record.items()}
-    return next((loose[name.lower()] for name in names if name.lower() in loose), None)
-
-
-def keys_of(record: Mapping[str, Any]) -> str:
-    return ", ".join(str(key)[:30] for key in list(record)[:8]) or "none"
-
-
 def needed_module(path: str) -> str | None:
     """What must be installed to read this data, beyond the standard library."""
     if is_dataset(path):
         return "datasets"
+    if not os.path.isfile(path):
+        return None
     try:
         with open(path, "rb") as file:
             return "pyarrow" if file.read(len(_PARQUET_MARK) + 1) == _PARQUET_MARK + b"\x15" else None
@@ -231,8 +279,10 @@ def _open_unpacked(path: str) -> Any:
 
 def _json_line(line: str) -> dict[str, Any] | ValueError:
     try:
-        record = json.loads(line.strip().rstrip(","), strict=False)
-    except (ValueError, RecursionError):
+        record = _JSON.decode(line.strip().rstrip(","))
+    except RecursionError:
+        return ValueError("it is nested too deeply")
+    except ValueError:
         return ValueError("it is not valid JSON")
     return record if isinstance(record, dict) else ValueError("it is not a JSON object")
 

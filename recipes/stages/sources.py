@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
-from typing import Iterable
+from typing import Iterable, Iterator
 
 from ...core.errors import UserError
 
 HUB_PREFIX = "hf:"
+_MOST_FILES = 1_000_000
 _DATA_NAME = re.compile(r"\.(txt|text|jsonl?|ndjson|csv|tsv|parquet)(\.(gz|xz|bz2))?$|(^|[\\/])wiki_\d+(\.bz2)?$", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b|stage\.json$", re.I)
 
@@ -27,7 +29,9 @@ def expand(names: Iterable[str], leave_out: str = "") -> list[str]:
         if is_dataset(name) or not (os.path.isdir(name) or _is_pattern(name)):
             found.append(name)
             continue
-        files = _files_in(name) if os.path.isdir(name) else _matches(name)
+        files = list(itertools.islice(_files_in(name) if os.path.isdir(name) else _matches(name), _MOST_FILES + 1))
+        if len(files) > _MOST_FILES:
+            raise UserError(f"{name} stands for over {_MOST_FILES:,} files, which is the limit. Join them into fewer.")
         if leave_out and not name.startswith(leave_out + os.sep):
             files = [file for file in files if not file.startswith(leave_out + os.sep)]
         if not files and os.path.isdir(name):
@@ -42,16 +46,14 @@ def _is_pattern(name: str) -> bool:
     return "*" in name and not os.path.exists(name)
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str) -> Iterator[str]:
     # Only stars are special: brackets are common in the names of folders.
     escaped = "*".join(glob.escape(part) for part in pattern.split("*"))
-    return [path for path in glob.glob(escaped, recursive=True) if os.path.isfile(path)]
+    return filter(os.path.isfile, glob.iglob(escaped, recursive=True))
 
 
-def _files_in(folder: str) -> list[str]:
-    files = []
+def _files_in(folder: str) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         wanted = (name for name in names if not name.startswith((".", "~$")) and not _ABOUT_THE_DATA.match(name))
-        files += [os.path.join(parent, name) for name in wanted if _DATA_NAME.search(name)]
-    return files
+        yield from (os.path.join(parent, name) for name in wanted if _DATA_NAME.search(name))
