@@ -7,11 +7,11 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
-from .encoding import READ_ERRORS, SAMPLE_BYTES, detect_encoding, is_binary
+from .encoding import READ_ERRORS, SAMPLE_BYTES, check_unpacking, detect_encoding, end_of_utf16, is_binary
 from .errors import UserError
 from .storage import absolute
 
@@ -31,6 +31,11 @@ class Log(NamedTuple):
     chunks: Iterable[bytes]  # UTF-8, cut anywhere
     first_line: int = 1
     size: int | None = None  # on disk
+    problems: Sequence[str] = ()  # why a folder's file was not read to its end, once `chunks` has been tried
+
+
+class _NoLog(UserError):
+    """In a folder, such a file is passed over."""
 
 
 def log_of_text(source: str, text: str) -> Log:
@@ -62,8 +67,25 @@ def open_logs(name: str, on_read: Callable[[int], object] = lambda _: None) -> l
         raise UserError(f"There is no file, folder or run called {name}.")
     if not path.is_dir():
         return [Log(name, _read_file(path, on_read), size=path.stat().st_size if path.is_file() else None)]
-    files = _logs_in(path, name)
-    return [Log(str(file), _skipping_unreadable(_read_file(file, on_read)), size=file.stat().st_size) for file in files]
+    return _folders_logs(_logs_in(path, name), name, on_read)
+
+
+def _folders_logs(files: list[Path], name: str, on_read: Callable[[int], object]) -> list[Log]:
+    """One that cannot be read does not keep the others from being explained."""
+    failures: set[Path] = set()
+
+    def chunks(file: Path, problems: list[str]) -> Iterator[bytes]:
+        try:
+            yield from _read_file(file, on_read)
+        except UserError as error:
+            failures.add(file)
+            if len(failures) == len(files):  # or it would seem that the logs hold no error
+                raise UserError(f"No log in {name} can be read. {error}") from None
+            if not isinstance(error, _NoLog):
+                problems.append(str(error))
+
+    noted: dict[Path, list[str]] = {file: [] for file in files}
+    return [Log(str(file), chunks(file, noted[file]), size=file.stat().st_size, problems=noted[file]) for file in files]
 
 
 def _logs_in(folder: Path, name: str) -> list[Path]:
@@ -98,13 +120,6 @@ def _has_content(path: Path) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) > 0
 
 
-def _skipping_unreadable(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    try:
-        yield from chunks
-    except UserError:
-        return
-
-
 def _read_file(path: Path, on_read: Callable[[int], object]) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
@@ -116,10 +131,12 @@ def _read_file(path: Path, on_read: Callable[[int], object]) -> Iterator[bytes]:
 class _Counted(io.RawIOBase):
     def __init__(self, file: BinaryIO, start: bytes, on_read: Callable[[int], object]) -> None:
         self._file, self._start, self._on_read = file, start, on_read
+        self.count = 0
 
     def read(self, size: int = -1) -> bytes:
         start, self._start = self._start[:size], self._start[size:]
         data = start + self._file.read(size - len(start)) if start else self._file.read(size)
+        self.count += len(data)
         self._on_read(len(data))
         return data
 
@@ -129,20 +146,22 @@ def _read_stream(file: BinaryIO, name: str, on_read: Callable[[int], object]) ->
     for mark, archive in _OTHER_ARCHIVES.items():
         if start.startswith(mark):
             raise UserError(f"{name} is a binary file, compressed with {archive}. Unpack it first; only gzip is read.")
-    counted = cast(BinaryIO, _Counted(file, start, on_read))
+    counted = _Counted(file, start, on_read)
     yield from _as_utf8(_gunzip(counted, name) if start.startswith(b"\x1f\x8b") else _chunks(counted), name)
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
+def _chunks(file: _Counted) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
-def _gunzip(file: BinaryIO, name: str) -> Iterator[bytes]:
+def _gunzip(file: _Counted, name: str) -> Iterator[bytes]:
     """A job that is killed leaves its gzip file without an end. What it holds is still the log."""
-    unpacked, pending = gzip.GzipFile(fileobj=file), bytearray()
+    unpacked, pending, size = gzip.GzipFile(fileobj=file), bytearray(), 0
     try:
         while data := unpacked.read1(_CHUNK_BYTES):
             pending += data
+            size += len(data)
+            check_unpacking(name, file.count, size)
             if len(pending) >= _CHUNK_BYTES:
                 yield bytes(pending)
                 pending.clear()
@@ -153,15 +172,24 @@ def _gunzip(file: BinaryIO, name: str) -> Iterator[bytes]:
     yield bytes(pending)
 
 
+def _narrowed(sample: bytes) -> bytes:
+    """Without a few stray NULs, or those of the UTF-16 lines that PowerShell's >> appends to any file."""
+    return sample.replace(b"\0", b"") if sample.count(0) < 8 or b"\r\0\n\0" in sample else sample
+
+
 def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     # A crash on a network file system, or truncation under a writer, leaves runs of NUL in a log.
     first = next((chunk for chunk in chunks if chunk.strip(b"\0")), b"")
     sample = first[:SAMPLE_BYTES].replace(b"\0" * 8, b"")
     encoding = detect_encoding(sample)
     if len(sample) < SAMPLE_BYTES and not sample.decode(encoding or "utf-8", "replace").strip("\0 \t\r\n"):
-        raise UserError(f"{name} is empty.")
-    if is_binary(sample.replace(b"\0", b"") if encoding == "utf-8" and sample.count(0) < 8 else sample, encoding):
-        raise UserError(f"{name} is a binary file, not a log.")
+        raise _NoLog(f"{name} is empty.")
+    if is_binary(_narrowed(sample) if encoding in (None, "utf-8", "cp932") else sample, encoding):
+        raise _NoLog(f"{name} is a binary file, not a log.")
     decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and encoding != "utf-8" else None
     for chunk in itertools.chain([first], chunks):
-        yield decoder.decode(chunk).encode(errors="replace") if decoder else chunk
+        if decoder and encoding == "utf-16" and (end := end_of_utf16(chunk)) is not None:
+            yield decoder.decode(chunk[:end]).encode(errors="replace") + chunk[end:]
+            decoder = None
+        else:
+            yield decoder.decode(chunk).encode(errors="replace") if decoder else chunk

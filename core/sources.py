@@ -24,16 +24,17 @@ class _Reader:
     def __init__(self, tracker: ProgressTracker, *, is_stream: bool) -> None:
         self.tracker = tracker
         self._read = tracker.read_metric if is_stream else tracker.read_log_line
-        self._believed = ""
+        self._believed = self._last_line = ""
 
     def feed(self, lines: list[str], unfinished: str = "") -> None:
+        self._last_line = lines[-1] if lines else self._last_line
         if lines and self._believed:
             lines, self._believed = [lines[0].removeprefix(self._believed), *lines[1:]], ""
         for line in lines:
             give_way()
             self._read(line)
         drawn, _, last = unfinished.rpartition("\r")
-        believed = unfinished if is_whole(last) else drawn
+        believed = unfinished if is_whole(last, self._last_line) else drawn
         if believed and believed != self._believed:
             self._read(believed.removeprefix(self._believed))
             self._believed = believed

@@ -61,8 +61,7 @@ def _blocks(log: Log) -> Iterator[_Block]:
     parts: list[bytes] = []
     for chunk in log.chunks:
         for offset in range(0, len(chunk), _BLOCK):
-            # A crash on a network file system leaves holes, and PowerShell appends UTF-16 to any file.
-            parts.append(chunk[offset : offset + _BLOCK].replace(b"\0", b""))
+            parts.append(_plain(chunk[offset : offset + _BLOCK]))
             size += len(parts[-1])
             if size >= _BLOCK:
                 data = b"".join(parts)
@@ -72,6 +71,13 @@ def _blocks(log: Log) -> Iterator[_Block]:
                 parts, size, begin = [overlap], _TAIL, _TAIL - _AFTER
     data = b"".join(parts)
     yield _Block(start, line, data, begin, len(data))
+
+
+def _plain(data: bytes) -> bytes:
+    # A crash on a network file system leaves holes, and PowerShell appends UTF-16 to any file.
+    data = data.replace(b"\0", b"")
+    # A log that was copied from a web page or a chat has no-break spaces. One byte is the quicker to look for.
+    return data.replace(b"\xc2\xa0", b" ") if b"\xc2" in data else data
 
 
 def _scanned(blocks: Iterator[_Block], keywords: Keywords) -> Iterator[tuple[_Block, list[bytes]]]:

@@ -39,8 +39,8 @@ _NO_HOST = re.compile(
 )
 _FRAME_OR_HEADING = re.compile(rf'\s*File "|{re.escape(TRACEBACK)}')
 # A progress bar ends with no line break, so the next message is glued to it.
-_BAR_END = re.compile(r"(?<=[\d?] )?(?:\w+/s|s/\w+)(?:, [^\[\]]{0,200})?\](?=[^\s\]|,.)'\"])")
-_BAR = re.compile(r"\d%\||\d\w* \[\d+:\d\d")
+_BAR_END = re.compile(r"(?:\w/s|s/\w+)(?:, [^\[\]]{0,200})?\](?=[^\s\]|,.)'\"])")
+_BAR = re.compile(r"\d%\||\d\w{0,20} \[\d+:\d\d")
 
 
 class Line(Struct, kw_only=True, gc=False):

@@ -1,6 +1,7 @@
 """Find the signature that a line matches, in the light of the lines around it."""
 
 import re
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,6 +33,8 @@ _LINES_BEFORE, _LINES_AFTER = 120, 12
 _NEAR_BEFORE, _NEAR_AFTER = 12, 3
 _CONTEXT_LINE = 400
 _REACH = 1000
+# Of CPU, for one signature in one log. Only lines that make a pattern backtrack at length come near it.
+_PATIENCE_SECONDS = 1.0
 _WRAPPED_LINES, _WIDTHS = 4, range(50, 240)
 
 
@@ -59,6 +62,7 @@ class Matcher:
         self._catalogue = catalogue
         self._lines = lines
         self._candidates: dict[int, dict[int, int]] = defaultdict(dict)  # line: signature: column
+        self._seconds: dict[str, float] = defaultdict(float)  # by signature
         text = "\n".join(line.body for line in lines)
         starts = [0, *accumulate(len(line.body) + 1 for line in lines)]
         for keyword in map(bytes.decode, catalogue.keywords.present(text.encode())):
@@ -94,6 +98,14 @@ class Matcher:
         return None
 
     def _try(self, signature: Signature, index: int, line: str, innermost_file: str) -> Match | None:
+        if self._seconds[signature.id] > _PATIENCE_SECONDS:
+            return None
+        began = time.thread_time()
+        match = self._test(signature, index, line, innermost_file)
+        self._seconds[signature.id] += time.thread_time() - began
+        return match
+
+    def _test(self, signature: Signature, index: int, line: str, innermost_file: str) -> Match | None:
         tests: tuple[tuple[str, Callable[[], str]], ...] = (
             (signature.pattern, lambda: line),
             (signature.raised_in, lambda: innermost_file.replace("\\", "/")),

@@ -7,15 +7,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...core.logs import Log
+from ..findings import Finding, Fix, seen
 from .events import Event, find_events, shape
 from .excerpts import take_excerpts
 from .lines import Line, split_lines
 from .matching import Catalogue
 from .places import Places, time_near
-from .signatures import Signature, signatures
+from .signatures import Signature
 from .survival import mark_survivors
 
 _MOST_UNKNOWN = 12  # different errors of one kind in one log
+_MOST_UNREAD_LISTED = 6
 
 
 class Account(Struct):
@@ -49,8 +51,21 @@ def read_logs(logs: Iterable[Log], known: list[Signature]) -> Account:
     return account
 
 
-def read_events(log: Log) -> list[Event]:
-    return read_logs([log], signatures()).events
+def unread_logs(logs: Iterable[Log]) -> list[Finding]:
+    """To be asked once they have been read."""
+    evidence = [seen(log.source, problem) for log in logs for problem in log.problems]
+    if not evidence:
+        return []
+    return [
+        Finding(
+            id="log.unread",
+            severity="warning",
+            title=f"{len(evidence):,} of the logs could not be read",
+            cause="The first cause may be in what was not read.",
+            evidence=evidence[:_MOST_UNREAD_LISTED],
+            fixes=[Fix(summary="Make them readable, and explain the folder again.")],
+        )
+    ]
 
 
 def _repeated(events: list[Event], repeats: list[Line]) -> Iterable[Event]:

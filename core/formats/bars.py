@@ -13,7 +13,7 @@ _BAR = re.compile(
     r"(?:(\w+)/s|s/(\w+))(?:, ((?:[^\[\]]|\[[^\[\]]*\])*))?\]"
 )
 _LAUNCHERS_PREFIX = re.compile(
-    r"^(?:\s*(?:\[[^\]]*\](?:<std\w+>)?:?|[\w.-]*\d[\w.-]*:(?= |$)|\d{4}-\d\d-\d\dT\S+|\(\w* ?pid=[^)]*\)))+"
+    r"^(?:\s*(?:\[[^\]]*\](?:<std\w+>)?:?|(?=[\w.-]*\d)[\w.-]+:(?= |$)|\d{4}-\d\d-\d\dT\S+|\(\w* ?pid=[^)]*\)))+"
 )
 _TRAINING = re.compile(r"(?i)train|epoch|\bsteps?\b|\biter|fine.?tun|学習|訓練|エポック")
 _EVALUATION = re.compile(r"(?i)eval|\bval(?:id\w*)?\b|\btest|predict|sanity|評価|検証")

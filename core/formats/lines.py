@@ -22,6 +22,8 @@ _SETTINGS = {
 _NEW_SCALE = re.compile(
     r"(?:loss scale: [\d.]+, reducing|[Rr]educing (?:dynamic )?loss scale(?: from [\d.]+)?) to (\d+\.?\d*)"
 )
+_LAST_DECIMALS = re.compile(r"(?:\.\d+|\d[eE][-+]\d\d)$")
+_DIGITS_AND_SPACES = re.compile(r"[\d\s]+")
 _FINISHED = re.compile(r"\[after training is done\]|Training completed")
 _BEGINS = re.compile(
     r"Traceback \(most|\* Running training \*|Training starts at step|\[before the start of training step\]"
@@ -178,9 +180,19 @@ def _time(text: str) -> float | None:
         return None
 
 
-def is_whole(unfinished: str) -> bool:
+def is_whole(unfinished: str, earlier: str) -> bool:
     """Whether a line that has no break yet can be believed. Any other may end in a number that lacks digits."""
     text = printable(unfinished).rstrip()
     if "iteration" in text and "|" in text and "%|" not in text:
         return text.endswith("|") and "nan iterations" in text
-    return text.endswith(("]", "}", "ms", "/s")) or (text.endswith("%") and "mfu" in text)
+    if text.endswith(("]", "}", "ms", "/s")) or (text.endswith("%") and "mfu" in text):
+        return True
+    return _ends_alike(text, printable(earlier[-LONGEST_PART:]).rstrip())
+
+
+def _ends_alike(text: str, earlier: str) -> bool:
+    """An editor saves no last break. The line then has the words of the one before it, and as many decimals."""
+    ends = [_LAST_DECIMALS.search(line[-40:]) for line in (text, earlier)]
+    if not (ends[0] and ends[1] and len(ends[0][0]) == len(ends[1][0])):
+        return False
+    return _DIGITS_AND_SPACES.sub("", text) == _DIGITS_AND_SPACES.sub("", earlier)
