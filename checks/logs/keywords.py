@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import hyperscan
 
-# Below this, looking for each keyword in turn is quicker than importing Hyperscan and compiling them.
+# Below this many bytes in all, looking for each keyword in turn is quicker than importing Hyperscan and compiling them.
 _WORTH_COMPILING = 1 << 17
 
 
@@ -18,9 +18,11 @@ class Keywords:
     def __init__(self, words: Iterable[str]) -> None:
         self._words = tuple(dict.fromkeys(word.encode() for word in words))
         self._thread = threading.local()
+        self._scanned = 0
 
     def present(self, data: bytes) -> list[bytes]:
-        if len(data) < _WORTH_COMPILING:
+        self._scanned += len(data)
+        if self._scanned < _WORTH_COMPILING or not data:
             return [word for word in self._words if word in data]
         import hyperscan
 

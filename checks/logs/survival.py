@@ -16,7 +16,7 @@ _GOOD_WORDS = re.compile(
     r"\b(?:finished|completed|complete(?! \w)|done|succe\w+|saved|passed|ok|exit (?:code|status):? 0)\b", re.I
 )
 _BAD_WORDS = re.compile(r"\b(?:not|fail\w*|error|wandb|unsuccess\w+)\b|(?:code|status)\W+[1-9]|\d: ", re.IGNORECASE)
-_BAR_DONE = re.compile(r"^(?!.*(?:Loading|Download|Fetching|Map)).*100%\|")
+_CHORE = re.compile(r"Loading|Download|Fetching|Map")
 _STEPS_TO_BELIEVE = 2
 _LAST_LINES, _NEAR_END = 3, 15
 
@@ -31,7 +31,7 @@ def mark_survivors(events: list[Event], lines: list[Line]) -> None:
     steps = [index for index, text in calm if _PROGRESS.search(text) and not _NO_PROGRESS.search(text)]
     ends = [index for index, text in calm if _FINISHED.search(text)]
     good_signs = [i for i, text in calm[-_LAST_LINES:] if _GOOD_WORDS.search(text) and not _BAD_WORDS.search(text)]
-    good_signs = sorted({*good_signs, *(index for index, text in calm if _BAR_DONE.search(text))})
+    good_signs = sorted({*good_signs, *(index for index, text in calm if "100%|" in text and not _CHORE.search(text))})
     next_fatal = len(lines)
     for event in sorted(events, key=lambda event: event.index, reverse=True):
         event.near_end = event.index >= written[-_NEAR_END:][0]
