@@ -53,6 +53,8 @@ class _Followed:
     def read(self, seconds: float) -> list[str]:
         deadline, was_current = time.monotonic() + seconds, self.whole.position > 0 and not self.whole.is_behind
         lines = self.end.read_lines()
+        if self.end.problem:  # its history cannot be read either
+            return lines
         self._read_piece()
         if self.preview and self.sketch is None and self.whole.size - self.whole.position > 4 * _BACKLOG:
             self.sketch = self._sample()
@@ -118,7 +120,7 @@ class Source:
     @property
     def fraction_read(self) -> float:
         whole = self._believed().whole
-        return whole.position / whole.size if whole.is_behind else 1.0
+        return whole.position / whole.size if whole.is_behind and not self._believed().end.problem else 1.0
 
     def read(self, seconds: float) -> list[str]:
         """The log's new lines. About `seconds` at the most go into its history."""

@@ -28,7 +28,7 @@ tokens = "2B"
 - Paths are relative to the file, and may have `~` and either kind of slash. Put one with backslashes in
   'single quotes': in "double quotes" `\\t` is a tab, and the config is refused.
 - Names and choices are in lower case. The file may have any of the [encodings](data.md#formats) that are recognised,
-  and any line ends. A mistake is reported with its line. [Limits](limits.md) has its size.
+  and any line ends. A mistake is reported with its line. [Limits](limits.md#settings) has its size.
 """
 INTRODUCTIONS = {
     "data": "See [Data](data.md).",

@@ -1,18 +1,23 @@
 """However a log was saved, wrapped or padded, it gets the clean log's answer."""
 
 import gzip
+import json
+import shutil
 import subprocess
+import sys
 import tracemalloc
 
 import pytest
 from explaining import FAILURE, crash, explain, root, samples
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROGRAM, cli, cli_json
+from support import PROGRAM, ROOT, cli, cli_json, machine
 from trainwright.checks.explain import explain_logs
 from trainwright.checks.logs import excerpts
+from trainwright.core import pythons
 from trainwright.core.log_pages import read_page
 from trainwright.core.logs import Log, open_logs
+from trainwright.tui.cli import examining, run_command_line
 
 STEP = "iteration {:7} | elapsed time per iteration (ms): 3120.5 | tokens per second: 90210\n"
 
@@ -179,3 +184,14 @@ def test_a_password_in_a_url_is_masked_even_in_a_long_line():
 def test_what_is_no_log_is_refused(tmp_path, content, words):
     (tmp_path / "job.log").write_bytes(content)
     assert words in cli_json("explain", "job.log", code=2)["error"]
+
+
+def test_the_python_that_a_strangers_run_names_is_not_examined(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored/v1/run", "theirs")
+    plan = json.loads((tmp_path / "theirs/plan.json").read_text())
+    (tmp_path / "theirs/plan.json").write_text(json.dumps({**plan, "python": "/bin/true"}))
+    asked = []
+    monkeypatch.setattr(pythons, "find_python", lambda name: asked.append(name) or sys.executable)
+    monkeypatch.setattr(examining, "examine", lambda *_: machine())
+    run_command_line(["explain", "theirs", "--here", "--json"])
+    assert asked == [None]

@@ -47,7 +47,7 @@ def explain(
     from ...checks.logs.reading import unread_logs
     from ...core.facts import Facts, load_facts
     from ...core.storage import absolute
-    from ..explaining import explain_sources, open_sources
+    from ..explaining import explain_sources, open_sources, own_python
 
     facts: Callable[[], Facts] | None = partial(load_facts, absolute(saved)) if saved else None
     target = "python"
@@ -57,7 +57,7 @@ def explain(
         if here or python:
             from ...core.pythons import find_python
 
-            target = find_python(python or next((run.plan().python for run in opened.runs), None))
+            target = find_python(python or own_python(opened.runs))
         if here:
             from .examining import examine
 
