@@ -111,8 +111,10 @@ def environment_for(python: str | None) -> dict[str, str]:
     """The user's variables, with the programs of `python`'s environment (ninja, torchrun) within reach."""
     environment = dict(os.environ)
     path = environment.get("PATH", os.defpath)
-    if python and (scripts := os.path.dirname(python)) not in path.split(os.pathsep):
-        environment["PATH"] = scripts + os.pathsep + path
+    if python and (home := os.path.dirname(python)) not in path.split(os.pathsep):
+        # On Windows, a Python that is no venv has its programs, and conda its DLLs, in folders beneath it.
+        beneath = [os.path.join(home, name) for name in ("Library\\bin", "Scripts")] if sys.platform == "win32" else []
+        environment["PATH"] = os.pathsep.join([home, *filter(os.path.isdir, beneath), path])
     return environment
 
 

@@ -1,11 +1,14 @@
 """The command that starts a stage's ranks. The script and its arguments follow it."""
 
 import os
+import sys
 from typing import Any
 
 from .cluster.spreading import deepspeed_on_a_node, spread_launcher
 from .config import Cluster
-from .stages.placeholders import PORT
+from .stages.placeholders import LAUNCH, PORT
+
+_START_RANKS = os.path.join(os.path.dirname(LAUNCH), "start_ranks.py")
 
 
 def launcher_command(launch: dict[str, Any], python: str, cluster: Cluster) -> list[str]:
@@ -15,6 +18,8 @@ def launcher_command(launch: dict[str, Any], python: str, cluster: Cluster) -> l
     if cluster.scheduler and launch["launcher"] == "deepspeed":  # which GPUs are the job's is not known yet
         return [python, "-m", *deepspeed_on_a_node("0"), "--master_port", PORT]
     count = str(launch["processes"])
+    if launch["launcher"] == "torchrun" and sys.platform == "win32":
+        return [python, _START_RANKS, count]
     meeting = ["--master_addr", "127.0.0.1", "--master_port", PORT]
     horovod = ["mpirun"] if cluster.scheduler == "pjm" else [python, "-m", "horovod.runner.launch"]
     return {

@@ -161,7 +161,8 @@ def _as_written(path: str, project: Path) -> str:
 def _anchored(change: str, project: Path) -> str:
     """A path typed on the command line is relative to the working folder, and one in the config to the config."""
     name, _, value = change.partition("=")
-    if re.search(r"(files?|source|data_path|template|choices_\w+)$", name.strip()) and os.path.exists(value):
+    is_there = os.path.exists(value) or (name.strip().endswith("data_path") and os.path.exists(f"{value}.bin"))
+    if re.search(r"(files?|source|data_path|template|choices_\w+)$", name.strip()) and is_there:
         return f"{name}={json.dumps(_as_written(str(absolute(value)), project), ensure_ascii=False)}"
     return _as_text(change)
 
@@ -210,6 +211,8 @@ def open_project(name: str | None = None, changes: Iterable[str] = ()) -> Projec
         raise UserError(f"There is no config at {path}. `trainwright init DIR` writes one.") from None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    if text.startswith("#!") or path.suffix in (".py", ".sh"):
+        raise UserError(f"{path} is a script, not a config. Put its command after --, as in: run -- python train.py")
     config = change_config(parse_config(text, str(path)), [_anchored(one, path.parent) for one in changes])
     project = Project(config_path=path, config=config)
     project.check_data()

@@ -17,16 +17,17 @@ from trainwright.core import job_status
 from trainwright.core.errors import UserError
 from trainwright.core.facts import Modules, observed
 from trainwright.core.queues import JobState
-from trainwright.core.runs import find_run
+from trainwright.core.runs import Status, find_run
 from trainwright.core.schedulers import SCHEDULERS
 from trainwright.core.schedulers.base import NoAnswer
 from trainwright.core.shell import one_line_word
 from trainwright.recipes.activation import record_activation
-from trainwright.recipes.cluster.settings import read_hostfile, with_modules
+from trainwright.recipes.cluster.settings import read_hostfile, site_cluster, with_modules
 from trainwright.recipes.config import Cluster
 from trainwright.recipes.config_file import parse_config
 from trainwright.recipes.in_job.compare import at_fault, differences, pairings
 from trainwright.tui.placing import command_plan
+from trainwright.tui.render import queue_line
 
 
 @pytest.fixture
@@ -273,6 +274,23 @@ def test_hostfiles_as_people_write_them(tmp_path):
     (tmp_path / "hosts").write_text("a\n-oProxyCommand=x\n")
     with pytest.raises(UserError, match="line 2"):
         read_hostfile("hosts")
+    (tmp_path / "hosts").write_text("node\n" * 300_000)
+    with pytest.raises(UserError, match="over 1 MiB"):
+        read_hostfile("hosts")
+
+
+def test_a_sites_setting_outside_its_table_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "trainwright").mkdir()
+    (tmp_path / "trainwright/cluster.toml").write_text('account = "a"\n[cluster]\nscheduler = "slurm"')
+    with pytest.raises(UserError, match="account is outside"):
+        site_cluster()
+
+
+def test_a_run_that_has_ended_needs_no_answer_from_its_scheduler():
+    silent = JobState(id="1", state="unknown")
+    ended = Status(state="succeeded", host="", started=0, stages=[], scheduler="slurm", job=silent)
+    assert queue_line(ended) == "Slurm job 1: succeeded"
 
 
 @pytest.mark.parametrize(

@@ -55,11 +55,11 @@ def test_bash_completes_commands_presets_recipes_and_runs():
 
 
 @pytest.mark.slow
-def test_an_ascii_locale_gives_back_a_japanese_path_as_it_came():
+def test_an_ascii_locale_loses_no_japanese():
     Path("失敗 1.log").write_text("ValueError: 値\n")
     ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     done = cli("run", "--", "sh", "-c", 'cat "$0"; exit 1', "失敗 1.log", env=ascii_only)
-    assert (done.returncode, "x ValueError: ?" in done.stdout) == (1, True)
+    assert (done.returncode, "✖ ValueError: 値" in done.stdout) == (1, True)
     assert "Wrote " + os.path.abspath("学習 1") in cli("init", "学習 1", env=ascii_only).stdout
 
 

@@ -128,6 +128,21 @@ def test_init_sets_paths_as_typed_in_the_working_folder(tmp_path):
     assert "Did you mean zero?" in cli_json("init", "other", "--set", "launch.zer=2", code=2)["error"]
 
 
+def test_megatrons_data_is_named_without_its_ending(tmp_path):
+    for ending in ("bin", "idx", "model"):
+        (tmp_path / f"books.{ending}").touch()
+    made = create_project(
+        "project", preset="megatron-345m", changes=["megatron.data_path=books", "megatron.vocab_file=books.model"]
+    )
+    assert made.path(made.config.megatron.data_path) == str(tmp_path / "books")
+
+
+def test_a_script_is_not_taken_for_a_config(tmp_path):
+    (tmp_path / "job").write_text("#!/bin/bash\nsrun python train.py")
+    with pytest.raises(UserError, match="is a script"):
+        open_project("job")
+
+
 def test_question_files_are_told_apart_by_name(tmp_path):
     for name in ("valid.json", "train.json"):
         (tmp_path / name).write_text('{"question": "?", "choice0": "a", "choice1": "b", "label": 0}')

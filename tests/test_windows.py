@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from support import ROOT, long, rig, wait_until
 from training import SMALL, STEPS, settings
@@ -99,6 +100,22 @@ def test_a_killed_supervisor_is_lost_and_leaves_nothing_running(pc, tmp_path):
     wait_until(lambda: not is_running(pc, child))
 
 
+def test_ranks_are_started_without_torchrun_and_end_with_one_that_fails(pc):
+    Path("rank.py").write_text(
+        "import os, pathlib, time\n"
+        "pathlib.Path(os.environ['RANK']).write_text(os.environ['WORLD_SIZE'] + os.environ['USE_LIBUV'])\n"
+        "while os.environ['RANK'] == '0' or not os.path.exists('0') or not os.path.getsize('0'): time.sleep(0.1)\n"
+        "raise SystemExit(3)"
+    )
+    code = (
+        "import subprocess, sys; from trainwright.recipes.launchers import *\n"
+        "launcher = launcher_command({'launcher': 'torchrun', 'processes': 2}, sys.executable, Cluster())\n"
+        "subprocess.call([*launcher, 'rank.py'])"
+    )
+    assert pc.python("-c", code).stdout.strip() == b"trainwright: rank 1 ended with exit code 3"
+    assert (Path("0").read_text(), Path("1").read_text()) == ("20", "20")
+
+
 def test_a_record_is_replaced_though_someone_is_reading_it(pc):
     code = (
         "import pathlib,threading;from trainwright.core.portable.files import write_whole as w;p=pathlib.Path('f');"
@@ -135,7 +152,9 @@ def test_install_cmd_then_train_stop_and_resume(tmp_path):
         assert done.returncode == 0, done
 
     def program(*arguments):
-        return json.loads(wine(prefix / "bin/trainwright.exe", *arguments, "--json").stdout)
+        done = wine(prefix / "bin/trainwright.exe", *arguments, "--json")
+        assert done.returncode == 0, done
+        return json.loads(done.stdout)
 
     python, site = windows_venv(tmp_path / "学習 env")
     (site / "borrowed.pth").write_text(windows(rig("windows-train")))
@@ -144,6 +163,9 @@ def test_install_cmd_then_train_stop_and_resume(tmp_path):
     log = here(answer["stages"][-1]["log"])
     wait_until(lambda: log.exists() and b"step 1/" in log.read_bytes(), 300)
     assert program("stop", answer["run"])["state"] == "stopped"
+    assert not [
+        one for one in psutil.process_iter(["cmdline"]) if "モデル 1\\output" in " ".join(one.info["cmdline"] or ())
+    ]
     (checkpoint,) = tmp_path.glob("モデル 1/output/pretrain/checkpoint-*")
     assert program("resume", answer["run"])["state"] == "succeeded"
     assert f"Going on from {checkpoint.name}" in log.read_text()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..checks.explain import Explanation, explain_in_full
 from ..checks.findings import Finding, worst_first
+from ..checks.logs.reading import unread_logs
 from ..checks.logs.site import load_site
 from ..core.facts import Facts
 from ..core.logs import Log, open_logs
@@ -50,7 +51,7 @@ def explain_sources(sources: Sources, python: str, facts: Callable[[], Facts] | 
         from .reports import run_findings
 
         findings += run_findings(run, run.status(), known, whatever_its_state=True)
-    return worst_first([*findings, *_joined(explanation, known), *site.problems])
+    return worst_first([*findings, *_joined(explanation, known), *site.problems, *unread_logs(sources.logs)])
 
 
 def _joined(explanation: Explanation, facts: Facts | None) -> list[Finding]:

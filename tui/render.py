@@ -158,7 +158,8 @@ def queue_line(status: Status) -> str:
     place = f" on {job.nodes}" if job.nodes and job.state != "queued" else ""
     reason = f" ({job.reason})" if job.state == "queued" and job.reason else ""
     word = job.word or job.ending or job.state
-    if job.state in ("queued", "running") and job.state != status.state:  # the job has moved on since it was asked
+    # The job has moved on since it was asked, or has recorded its end while the scheduler is silent.
+    if job.state in ("queued", "running", "unknown") and job.state != status.state:
         word, place, reason = status.state, "", ""
     return f"{SCHEDULER_TITLES[status.scheduler]} job {job.id or 'with no id'}: {word}{reason}{place}"
 

@@ -77,7 +77,9 @@ def _disks(_root: Event, situation: Situation) -> _Addition | None:
         return None
     free = join_words([f"{format_bytes(disk.free_bytes)} for {disk.purpose}" for disk in disks])
     if all(disk.free_bytes >= _AMPLE_DISK for disk in disks):
-        quota = Fix(summary="Check your quota, and the disk that the run writes to.", commands=["quota -s"])
+        quota = Fix(
+            summary="Check your quota, and the disk that the run writes to.", commands=situation.on_linux("quota -s")
+        )
         return _Addition(f"Free here: {free}. So suspect a quota or another disk.", quota)
     return _Addition(f"Free here: {free}.")
 

@@ -8,8 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from ...core.shell import Shell
-from ..commands import PLACEHOLDER as PLACEHOLDER
-from ..commands import from_sh
+from ..commands import PLACEHOLDER, from_sh
 from ..findings import Evidence, Finding, Fix, Severity
 from ..tables import read_tables
 

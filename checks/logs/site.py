@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ...core.logs import log_of_text
 from ...core.shell import command_line
 from ...core.site import SiteFile
+from ..commands import PLACEHOLDER
 from ..findings import RECIPE_IDS, Finding, Fix, seen
 from .reading import read_logs
-from .signatures import PLACEHOLDER, Signature, read_signatures
+from .signatures import Signature, read_signatures
 
 _SHORTEST_KEYWORD_BYTES = 4
 

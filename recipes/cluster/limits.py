@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from ...checks.findings import Finding, Fix, Severity, seen
 from ...core.queues import Node, Partition
-from ...core.schedulers import SCHEDULERS
 from ...core.text import suggest
 from ..config import Cluster, Config, format_time, parse_time
 from ..config_rules import training_stages
@@ -99,8 +98,7 @@ def judge_pjm(cluster: Cluster, has_data_stages: bool) -> Iterator[Finding]:
 def judge_own_script(command: list[str], cluster: Cluster) -> Iterator[Finding]:
     if cluster.scheduler and (lines := re.findall(r"(?m)^#(?:SBATCH|PJM|PBS) .*", own_script(command))):
         title = "The script's own directives are not read, since it runs inside trainwright's job script"
-        submitter = SCHEDULERS[cluster.scheduler].submitter
-        remedy = f"Give them as options or in cluster.directives. Or submit it with {submitter}, and `watch JOB_ID`."
+        remedy = "Give them as options or in cluster.directives. Or submit it yourself, and `watch JOB_ID`."
         yield _finding("own-directives", "warning", title, "script", "\n".join(lines[:6]), remedy)
 
 

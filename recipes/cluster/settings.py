@@ -33,7 +33,10 @@ def site_cluster() -> Cluster:
             raise UserError(f"Cannot read {file.path}: {file.problem}.")
         if file.table.get("version", 1) != 1:
             raise UserError(f"{file.path} is of format {file.table['version']}. Upgrade trainwright to read it.")
-        written = file.table.get("cluster", {name: value for name, value in file.table.items() if name != "version"})
+        outside = {name: value for name, value in file.table.items() if name not in ("version", "cluster")}
+        if outside and "cluster" in file.table:
+            raise UserError(f"{file.path}: {next(iter(outside))} is outside [cluster]. Move it beneath that line.")
+        written = file.table.get("cluster", outside)
         try:
             cluster = _over(cluster, with_cluster(written))
         except UserError as error:
@@ -143,9 +146,11 @@ def read_hostfile(name: str) -> dict[str, int]:
     path = absolute(name)
     try:
         with path.open("rb") as file:
-            content = file.read(_LONGEST_HOSTFILE)
+            content = file.read(_LONGEST_HOSTFILE + 1)
     except OSError as error:
         raise UserError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
+    if len(content) > _LONGEST_HOSTFILE:
+        raise UserError(f"The hostfile {path} is over {_LONGEST_HOSTFILE >> 20} MiB.")
     hosts: dict[str, int] = {}
     for number, line in enumerate(content.decode(detect_encoding(content) or "utf-8", "replace").splitlines(), 1):
         if not (words := line.partition("#")[0].strip()):

@@ -43,8 +43,6 @@ def explain(
     if not sources and sys.stdin and sys.stdin.isatty():
         raise UserError("Name a log, a folder or a run.")
 
-    from ...checks.findings import worst_first
-    from ...checks.logs.reading import unread_logs
     from ...core.facts import Facts, load_facts
     from ...core.storage import absolute
     from ..explaining import explain_sources, open_sources, own_python
@@ -65,7 +63,7 @@ def explain(
                 bar.close()
                 return examine(target, None)
 
-        findings = worst_first([*explain_sources(opened, target, facts), *unread_logs(opened.logs)])
+        findings = explain_sources(opened, target, facts)
     return report_findings(findings, as_json, all_clear="No error found in the log")
 
 

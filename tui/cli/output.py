@@ -30,17 +30,18 @@ set_option = click.option(
 
 
 def suit_the_console() -> None:
-    """One that lacks a character, as with CP932 or ASCII, gets the nearest that it has."""
+    """One that lacks a character, as with CP932, gets the nearest that it has."""
     codecs.register_error("nearest", _nearest)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="nearest")
+            # ASCII is what a locale that was never set looks like. As Python mostly does, take that for UTF-8.
+            reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="nearest")
 
 
 def _nearest(error: UnicodeError) -> tuple[str | bytes, int]:
     assert isinstance(error, UnicodeEncodeError)
     character = error.object[error.start]
-    if "\udc80" <= character <= "\udcff" and not error.encoding.startswith("utf"):
+    if "\udc80" <= character <= "\udcff":
         return bytes([ord(character) - 0xDC00]), error.start + 1  # a byte of a file's name, which goes out as it came
     return _IN_ASCII.get(character, "?"), error.start + 1
 
