@@ -54,7 +54,8 @@ def in_turns(cases, rounds):
 
 def spread(values, digits=2):
     """The median, and the range."""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    middle, low, high = (f"{pick(values):.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
 def ratios(ours, theirs):

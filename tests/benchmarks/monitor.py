@@ -114,7 +114,7 @@ def print_start(folder, gpus):
     for _ in range(STARTS):
         with Terminal([PROGRAM, "watch", folder / "huge.log"], **gpus) as terminal:
             times.append(terminal.seconds_until(f"{step:,}"))
-    print_row(f"From the start to the last of a 1 GiB log's {step:,} steps on screen", f"{spread(times)} s", "2 s")
+    print_row(f"Seconds from the start to the last of a 1 GiB log's {step:,} steps on screen", spread(times), "2 s")
 
 
 def main(folder):

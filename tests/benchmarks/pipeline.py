@@ -1,5 +1,6 @@
 """The data stages at two sizes, tokenize beside bare SentencePiece, and training with and without supervision."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -11,11 +12,10 @@ from measuring import PROGRAM, TRAINING_PYTHON, cpu_seconds, in_turns, measure, 
 from trainwright.recipes.pipeline import plan_pipeline
 from trainwright.recipes.project import create_project, open_project
 
-MEGABYTES = (30, 300)
-ROUNDS = 3
+ROUNDS_BY_MEGABYTES = {30: 5, 300: 1}
+TRAINING_ROUNDS = 3
 DATA_STAGES = ("prepare", "tokenizer", "tokenize")
 TRAINING = ("stages=pretrain", "pretrain.steps=200", "pretrain.checkpoint_every=9999")
-SUPERVISED_SECONDS = 5  # the recorder's period, and less than the training takes
 PARAGRAPHS = Path(__file__).resolve().parents[3] / "shared/data/jglue/jsquad-paragraphs.jsonl"
 # The texts are in memory already, and the ids go nowhere.
 BARE = """
@@ -64,7 +64,7 @@ def print_tokenizing(folder, megabytes):
         "bare": lambda: float(measure(TRAINING_PYTHON, "-c", BARE, folder / "output").output),
         "ours": lambda: run_stage(folder, "tokenize").seconds,
     }
-    bare, ours = in_turns(cases, ROUNDS).values()
+    bare, ours = in_turns(cases, ROUNDS_BY_MEGABYTES[megabytes]).values()
     print_row(f"tokenize's speed at {megabytes} MB, to bare SentencePiece's", spread(ratios(bare, ours)), "0.8 or more")
 
 
@@ -78,11 +78,12 @@ def supervised(folder):
         assert is_going(supervisor), f"see {run}"
         time.sleep(0.5)
     family = [supervisor, *supervisor.children()]
-    before = [cpu_seconds(one.pid) for one in family]
-    time.sleep(SUPERVISED_SECONDS)
-    *ours, training = sorted(cpu_seconds(one.pid) - start for one, start in zip(family, before, strict=True))
+    before = latest = [cpu_seconds(one.pid) for one in family]
     while is_going(supervisor):
+        with contextlib.suppress(OSError):  # the training has ended
+            latest = [cpu_seconds(one.pid) for one in family]
         time.sleep(0.5)
+    *ours, training = sorted(end - start for start, end in zip(before, latest, strict=True))
     return sum(ours) / training
 
 
@@ -101,7 +102,7 @@ def print_supervision(folder):
     for name in DATA_STAGES:
         run_stage(folder, name)
     speeds, shares = [], []
-    for _ in range(ROUNDS):
+    for _ in range(TRAINING_ROUNDS):
         run_stage(folder, "pretrain")
         bare = speed()
         shares.append(supervised(folder))
@@ -111,7 +112,7 @@ def print_supervision(folder):
 
 
 def main(folder):
-    projects = {size: data_project(folder / str(size), size) for size in MEGABYTES}
+    projects = {size: data_project(folder / str(size), size) for size in ROUNDS_BY_MEGABYTES}
     print_data_stages(projects)
     print_heading("ratio", "result", "aim")
     for size, project in projects.items():

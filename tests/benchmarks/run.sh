@@ -24,4 +24,5 @@ pip_rig() { # NAME REQUIREMENT...
 
 # No network but loopback: the peers are other people's programs, and torchrun listens on every address.
 [ "$(id -u)" = 0 ] || as_root=--map-root-user
-exec unshare --net ${as_root:-} sh -ec 'ip link set lo up; exec "$@"' sh .venv/bin/python tests/benchmarks "$@"
+exec unshare --net ${as_root:+"$as_root"} sh -ec 'ip link set lo up; exec "$@"' sh \
+    .venv/bin/python tests/benchmarks "$@"
