@@ -8,6 +8,7 @@ import functools
 import json
 import shutil
 
+import psutil
 from measuring import PROGRAM, TRAINING_PYTHON, measure, print_heading, print_row
 from trainwright.recipes.forecast.figures import work_out
 from trainwright.recipes.forecast.machine import Machine
@@ -61,10 +62,11 @@ def peak_bytes(folder, changes):
 def main(folder):
     folder /= "project"
     create_project(str(folder), changes=["stages=pretrain"])
+    machine = Machine(ram_bytes=psutil.virtual_memory().total)  # so that it chooses the micro-batch that `run` does
     print_heading("shape", "settings", "estimate, MiB", "measured, MiB", "ratio")
     for shape, case in CASES:
         changes = changes_for(shape, case)
-        memory = work_out(open_project(str(folder), changes), Machine()).demands[0].memory
+        memory = work_out(open_project(str(folder), changes), machine).demands[0].memory
         launch = " ".join(word for word in case.split() if word.startswith("launch."))
         peak = peak_bytes(folder, changes) - peak_bytes(folder, changes_for("next to nothing", launch))
         estimate = memory.on_device + memory.offloaded
