@@ -5,6 +5,7 @@ cd "$(dirname "$0")/../.."
 
 # shellcheck source=tests/setup.sh
 . tests/setup.sh
+case " $*" in *" -"*) exec .venv/bin/python tests/benchmarks "$@" ;; esac  # --help and --list need no rig
 names=$(.venv/bin/python tests/benchmarks --list "$@")
 
 pip_rig() { # NAME REQUIREMENT...
