@@ -6,7 +6,8 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-from .encoding import SAMPLE_BYTES, detect_encoding
+from .encoding import SAMPLE_BYTES, check_unpacking, detect_encoding
+from .errors import UserError
 from .logs import decode_line
 
 _LONGEST_LINE = 1 << 16
@@ -34,6 +35,7 @@ class Tail:
         self._rest = b""
         self._decoder: codecs.IncrementalDecoder | None = None
         self._unpacker: zlib._Decompress | None = None
+        self._unpacked = 0
 
     @property
     def unfinished(self) -> str:
@@ -50,6 +52,9 @@ class Tail:
             with self.path.open("rb") as file:
                 data = self._rest + new if (new := self._read(file, span)) else b""
             self.problem = ""
+        except UserError as error:
+            self.size, self.problem = self.position, str(error)
+            return []
         except OSError as error:
             self.size, self.modified = self.position, None
             self.problem = "" if isinstance(error, FileNotFoundError) else error.strerror or str(error)
@@ -100,7 +105,8 @@ class Tail:
     def _read_packed(self, file: BinaryIO) -> bytes:
         text = b""
         while self._unpacker and self.is_behind and (self._backlog or not text):
-            packed = self._take(file, _PACKED_PIECE_BYTES)
+            check_unpacking("it", self.position, self._unpacked)
+            packed, before = self._take(file, _PACKED_PIECE_BYTES), len(text)
             try:
                 while packed:
                     text += self._unpacker.decompress(packed)
@@ -109,6 +115,7 @@ class Tail:
                         self._unpacker = zlib.decompressobj(_GZIP)
             except zlib.error:  # what came before the damage is still the log
                 self.position, self._seam = self.size, b""
+            self._unpacked += len(text) - before
             if self._backlog and len(text) > 2 * self._backlog:
                 self._rest, text = b"", text[-self._backlog :].partition(b"\n")[2]
         return self._as_utf8(text)
@@ -120,6 +127,7 @@ class Tail:
     def _start_over(self, inode: int, file: BinaryIO) -> None:
         self.restarts += self.position > 0
         self._inode, self.position, self._seam, self._rest = inode, 0, b"", b""
+        self._unpacked = 0
         file.seek(0)
         head = file.read(SAMPLE_BYTES)
         self._unpacker = zlib.decompressobj(_GZIP) if head.startswith(b"\x1f\x8b") else None

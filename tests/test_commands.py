@@ -11,7 +11,7 @@ import sys
 import pytest
 from explaining import explain
 from msgspec.structs import replace
-from support import ROOT, cli, cli_json, long, machine, need, rig
+from support import RIGS, ROOT, cli, cli_json, long, machine, need, rig
 from trainwright.checks.commands import for_another_shell, from_sh, lock_removals, setting, suggested
 from trainwright.checks.doctor import diagnose
 from trainwright.checks.findings import Finding, Fix
@@ -162,13 +162,10 @@ def run_lines(shell, lines, folder):
         env |= {"WINEPREFIX": str(rig("wine")), "WINEDEBUG": "-all", "WINEPATH": f"Z:{rig('winpy')}"}
     argv = {
         "cmd": ["wine", "cmd", "/c", script.name],
-        "powershell": ["pwsh", "-NoProfile", "-File", script],
+        "powershell": [RIGS / "powershell/bin/pwsh", "-NoProfile", "-File", script],
         "csh": ["tcsh", "-f", script],
     }.get(shell, [shell, script])
-    if shell == "sh":
-        need(shutil.which(shell), shell)
-    elif not shutil.which(argv[0]):
-        pytest.skip(f"needs {argv[0]}")
+    need(shutil.which(argv[0]), argv[0])
     return subprocess.run(argv, env=env, cwd=folder, input=b"", capture_output=True, check=True, timeout=600).stdout
 
 

@@ -158,7 +158,7 @@ def test_install_cmd_then_train_stop_and_resume(tmp_path):
 
     python, site = windows_venv(tmp_path / "学習 env")
     (site / "borrowed.pth").write_text(windows(rig("windows-train")))
-    program("init", "モデル 1", *settings(*SMALL, f"pretrain.steps={STEPS * 5}", "pretrain.checkpoint_every=0"))
+    program("init", "モデル 1", *settings(*SMALL, f"pretrain.steps={STEPS * 5}", "pretrain.checkpoint_every=1000"))
     answer = program("run", "モデル 1", "--python", python, "--detach")
     log = here(answer["stages"][-1]["log"])
     wait_until(lambda: log.exists() and b"step 1/" in log.read_bytes(), 300)

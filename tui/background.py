@@ -62,4 +62,8 @@ class Job:
 def _describe(error: Exception) -> str:
     if isinstance(error, UserError):
         return str(error)
-    return describe_os_error(error) if isinstance(error, OSError) else f"Unexpected {type(error).__name__}: {error}"
+    if isinstance(error, OSError):
+        return describe_os_error(error)
+    from .crashes import report_crash
+
+    return report_crash(error)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ...checks.findings import has_error
 from ...core.durations import clock_time
+from ...core.errors import UserError
 from ...core.facts import Gpu, present
 from ...core.formats.readings import METRICS
 from ...core.machine_watching import MachineWatcher
@@ -33,6 +34,8 @@ def print_look(target: Run | Path | None, options: WatchOptions, as_json: bool, 
     host = machines.poll().sample.load
     look = Monitor(target, machines, options).look_once() if target else None
     status = look.snapshot.status if look else None
+    if look and look.snapshot.problem and not status:
+        raise UserError(f"Cannot read {target}: {look.snapshot.problem.removesuffix('.')}.")
     if as_json:
         training = look.snapshot.training if look else Training(progress=Progress())
         print_json(

@@ -27,7 +27,9 @@ def draw_nodes(samples: list[Sample], width: int, height: int, *, is_live: bool,
         shown = first[: max(0, room - len(cells))]
         rows = [*cells, *(_node_row(one, troubles.get(one.host, ""), name_width, inner) for one in shown)]
     gpus, ranks = (sum(len(getattr(one, part)) for one in samples) for part in ("gpus", "workers"))
-    counts = [f"{len(samples)} nodes", *([f"{gpus} GPUs"] if gpus else []), *([f"{ranks} ranks"] if ranks else [])]
+    counts = [
+        f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((len(samples), "node"), (gpus, "GPU"), (ranks, "rank")) if n
+    ]
     note: Row = (
         [(f"{len(troubles)} in trouble", "bold bad")] if troubles else [] if is_live else [("at the end", "muted")]
     )

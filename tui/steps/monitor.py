@@ -199,8 +199,10 @@ class MonitorStep(Step):
             self._control.resume(self._target, self._watch)
 
     def action_fix(self) -> None:
-        if self.snapshot and self.snapshot.plan and self.snapshot.plan.python:
-            self.choices.python, self.choices.new_venv = self.snapshot.plan.python, None
+        from ..explaining import own_python
+
+        if isinstance(self._target, Run) and (python := own_python([self._target])):
+            self.choices.python, self.choices.new_venv = python, None
         self.choices.recipe = first_recipe(self.look.errors if self.look else [])
         self.go_to("fix")
 
