@@ -60,7 +60,8 @@ def quote(word: str, shell: Shell | None = None) -> str:
 def in_quotes(word: str, shell: Shell) -> str:
     if shell == "cmd":  # backslashes before a quote, the closing one too, would escape it
         return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
-    if shell == "sh" and "'" in word and not re.search(r'["$`\\!]', word):  # easier to read
+    # Easier to read. A secret's stand-in, in braces, is expected between single quotes.
+    if shell == "sh" and "'" in word and not re.search(r'["$`\\!{]', word):
         return f'"{word}"'
     special, escaped = {
         "sh": ("'", "'\"'\"'"),

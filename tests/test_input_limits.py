@@ -119,6 +119,7 @@ sys.exit(run_command_line(sys.argv[1:]))
         ("init project --data", b"a", "Line 1 of"),
         pytest.param("init project --data", b"\n", "lines in a row", marks=long),
         pytest.param("explain", b"a", "500 times its size", marks=long),
+        pytest.param("watch --once", b"a", "500 times its size", marks=long),
     ],
 )
 def test_four_gibibytes_are_refused_under_a_cap_of_one(command, unit, words):

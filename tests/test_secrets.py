@@ -80,12 +80,12 @@ def test_saved_facts(secret, venv):
 @pytest.mark.slow
 @pytest.mark.parametrize("place", [[], ["--scheduler", "pbs"]])
 def test_a_script_names_the_variable_and_the_command_gets_its_value(secret, place):
-    command = [*python("import sys; open('seen', 'w').write(sys.argv[1])"), f"a {TOKEN} b"]
+    command = [*python("import sys; open('seen', 'w').write(sys.argv[1])"), f"it's {TOKEN} b"]
     script = cli("run", "--dry-run", *place, "--", *command).stdout
     assert not leaks(script)
     Path("nodes").write_text("localhost\n")
     subprocess.run(["bash", "-c", script], env={**os.environ, "PBS_NODEFILE": os.path.abspath("nodes")}, check=True)
-    assert Path("seen").read_text() == f"a {TOKEN} b"
+    assert Path("seen").read_text() == f"it's {TOKEN} b"
 
 
 def test_a_setting_that_would_store_one_is_refused(secret):
