@@ -16,8 +16,10 @@ from wine import Pc
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-# Started with `&`, the tests and all that they start would ignore Ctrl-C.
+# Under `&` or nohup, children would ignore Ctrl-C or a closed terminal. A handler, unlike that, is not inherited.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
