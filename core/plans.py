@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, to_builtins
 
 from .errors import UserError
 from .portable.secrets import STAND_IN, secret_variables
-from .portable.stop_requests import STOP_GRACE_SECONDS as STOP_GRACE_SECONDS
+from .portable.stop_requests import STOP_GRACE_SECONDS
 from .shell import Shell, command_line, one_line_word
 
 PLAN_VERSION = 1

@@ -5,7 +5,8 @@ import json
 import os
 import sys
 
-from ..core.plans import STOP_GRACE_SECONDS, File, Plan, Step
+from ..core.plans import File, Plan, Step
+from ..core.portable.stop_requests import SECONDS_TO_SAVE, STOP_GRACE_SECONDS
 from ..core.shell import command_line
 from .forecast.machine import Machine
 from .project import Project
@@ -23,7 +24,6 @@ STAGE_TITLES = {
 }
 _RESULTS = {"generate": "samples.txt", "evaluate": "eval_results.json"}
 _ON_WINDOWS = sys.platform == "win32"
-_SECONDS_TO_SAVE = 600.0  # to end a step and write a checkpoint
 _LONGEST_SETTINGS = 1200  # longer ones go in a file, where they neither overflow a command line nor hide it
 
 
@@ -60,7 +60,7 @@ def _step(project: Project, python: str, name: str, call: StageCall) -> Step:
         argv=[*argv, "--", *call.command] if call.command else argv,
         done_if=[*argv, "--is-done"],
         files=files,
-        stop_seconds=_SECONDS_TO_SAVE if is_own or "launch" in call.settings else STOP_GRACE_SECONDS,
+        stop_seconds=SECONDS_TO_SAVE if is_own or "launch" in call.settings else STOP_GRACE_SECONDS,
     )
 
 

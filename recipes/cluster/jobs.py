@@ -5,7 +5,8 @@ import re
 
 from msgspec.structs import replace
 
-from ...core.plans import STOP_GRACE_SECONDS, JobScript, Plan, Step
+from ...core.plans import JobScript, Plan, Step
+from ...core.portable.stop_requests import STOP_GRACE_SECONDS
 from ...core.scripts import comment_lines, here_document
 from ...core.shell import one_line_word as _word
 from ..config import Cluster, parse_time
