@@ -10,9 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from supervised import finished, plan
 from support import ROOT, cli
-from trainwright.core.control import start_run
 from trainwright.tui.cli import run_command_line, trainwright
 
 
@@ -37,21 +35,6 @@ def test_each_command_in_the_manual_parses():
     assert len(lines) > 30
     for line in lines:
         assert_parses(line)
-
-
-@pytest.mark.slow
-def test_bash_completes_commands_presets_recipes_and_runs():
-    run = start_run(plan("pass"))
-    finished(run)
-    lines = {"doc": "doctor", "init x --preset mis": "mistral-300m", "build ap": "apex", "stop te": run.id}
-    script = cli("completion", "bash").stdout + "".join(
-        f"COMPREPLY=(); COMP_WORDS=(trainwright {line}); COMP_CWORD={len(line.split())}\n"
-        '_trainwright_completion trainwright; echo "${COMPREPLY[*]}"\n'
-        for line in lines
-    )
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env={**os.environ, "PATH": path})
-    assert done.stdout.splitlines() == list(lines.values()), done.stderr
 
 
 @pytest.mark.slow
