@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-from .encoding import SAMPLE_BYTES, check_unpacking, detect_encoding
+from .encoding import SAMPLE_BYTES, check_unpacking, detect_encoding, end_of_utf16
 from .errors import UserError
 from .logs import decode_line
 
@@ -34,6 +34,7 @@ class Tail:
         self._seam = b""  # the last bytes read, by which a file that was cut and has grown again is told
         self._rest = b""
         self._decoder: codecs.IncrementalDecoder | None = None
+        self._is_utf16 = False
         self._unpacker: zlib._Decompress | None = None
         self._unpacked = 0
 
@@ -121,8 +122,12 @@ class Tail:
         return self._as_utf8(text)
 
     def _as_utf8(self, data: bytes) -> bytes:
+        if decoder := self._decoder:
+            end = end_of_utf16(data) if self._is_utf16 else None
+            data = decoder.decode(data[:end]).encode(errors="replace") + (b"" if end is None else data[end:])
+            self._decoder = decoder if end is None else None
         # Cutting a file under a writer leaves a run of NUL where its text was.
-        return (self._decoder.decode(data).encode(errors="replace") if self._decoder else data).replace(b"\0", b"")
+        return data.replace(b"\0", b"")
 
     def _start_over(self, inode: int, file: BinaryIO) -> None:
         self.restarts += self.position > 0
@@ -133,6 +138,7 @@ class Tail:
         self._unpacker = zlib.decompressobj(_GZIP) if head.startswith(b"\x1f\x8b") else None
         encoding = None if self._unpacker else detect_encoding(head.replace(b"\0" * 8, b""))
         self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding not in (None, "utf-8") else None
+        self._is_utf16 = encoding == "utf-16"
         if self._decoder and encoding in ("utf-16", "utf-32"):
             self.position = 2 if encoding == "utf-16" else 4
             self._seam = head[: self.position]

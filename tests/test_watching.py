@@ -130,6 +130,22 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, save):
     assert (snapshot.losses, snapshot.new_lines[1]) == ([(1, 3.5), (2, 3)], "チェックポイントを保存しました")
 
 
+@pytest.mark.parametrize("is_live", [False, True])
+@pytest.mark.parametrize(
+    "encodings", [("utf-16", "utf-8"), ("utf-8", "utf-16-le"), ("cp932", "utf-16-le"), ("utf-16", "cp932", "utf-16-le")]
+)
+def test_a_log_that_both_powershell_and_cmd_wrote_to_keeps_every_step(tmp_path, encodings, is_live):
+    watcher, steps = Watcher(tmp_path / "job.log"), range(1, 5 * len(encodings) + 1)
+    for step in steps:
+        with open(tmp_path / "job.log", "ab") as log:
+            words = "学習します\r\n" * (step == 1) + f"step {step}/99 loss 2\r\n"
+            encoding = encodings[(step - 1) // 5]
+            log.write(words.encode("utf-16-le" if encoding == "utf-16" and step > 1 else encoding))
+        if is_live:
+            watcher.poll()
+    assert watcher.read_through().losses == [(step, 2) for step in steps]
+
+
 @pytest.mark.slow
 def test_a_long_log_gives_its_last_step_first_then_a_sketch_and_then_its_one_spike(tmp_path):
     lines = (f"step {step} loss {99 if step == 12_345 else 2} {'.' * 400}\n" for step in range(1, 40_001))
