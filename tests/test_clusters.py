@@ -245,7 +245,9 @@ def test_plain_hosts_are_examined_and_run_a_command(hosts, venv):
     command = ("--python", venv.python, "--", "python", "-c", SHOW)
     answer = cli_json("run", "--hostfile", hosts, *changes, *command, prefix=own_network(), code=0)
     assert "The 2 nodes are alike" in log_of(answer, "nodes")
-    assert sorted(log_of(answer, "command").splitlines()) == ["rank 0 2 x", "rank 1 2 x"]
+    # Open MPI prints this and goes on, when its ssh has started before it could be moved to a group of its own.
+    printed = re.sub(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\n", "", log_of(answer, "command"))
+    assert sorted(printed.splitlines()) == ["rank 0 2 x", "rank 1 2 x"]
 
 
 @pytest.mark.slow
