@@ -54,6 +54,9 @@ class Wizard(App[None]):
         *(Binding(str(number), f"go('{step}')", show=False) for number, step in enumerate(STEPS, 1)),
         Binding("ctrl+n", "move(1)", "Next step", priority=True),
         Binding("ctrl+p", "move(-1)", show=False, priority=True),
+        # Ahead of the focused field, which would else be sent the keys that follow in the same burst, as over ssh.
+        Binding("tab", "focus_next", show=False, priority=True),
+        Binding("shift+tab", "focus_previous", show=False, priority=True),
         Binding("escape", "leave_field", show=False),
         Binding("f1,question_mark", "help", "Help", key_display="F1"),
         Binding("q", "quit", "Quit"),
