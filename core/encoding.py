@@ -88,6 +88,24 @@ def end_of_utf16(data: bytes) -> int | None:
     return last_wide + 2 if last_wide >= 0 else 0
 
 
+class ToUtf8:
+    """Converts a log piece by piece. What is UTF-8 already, or of no known encoding, passes as it is."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding
+        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and encoding != "utf-8" else None
+
+    def convert(self, piece: bytes) -> bytes:
+        if not self._decoder:
+            return piece
+        end = end_of_utf16(piece) if self._encoding == "utf-16" else None
+        converted = self._decoder.decode(piece[:end]).encode(errors="replace")
+        if end is None:
+            return converted
+        self._decoder = None
+        return converted + piece[end:]
+
+
 def _bytewise_encoding(sample: bytes) -> str | None:
     text = _decode(sample, "utf-8")
     damaged = text.count("\ufffd")

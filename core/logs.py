@@ -1,6 +1,5 @@
 """Read logs however they were saved, in pieces, so that size does not matter."""
 
-import codecs
 import gzip
 import io
 import itertools
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .encoding import READ_ERRORS, SAMPLE_BYTES, check_unpacking, detect_encoding, end_of_utf16, is_binary
+from .encoding import READ_ERRORS, SAMPLE_BYTES, ToUtf8, check_unpacking, detect_encoding, is_binary
 from .errors import UserError
 from .storage import absolute
 
@@ -186,10 +185,4 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise _NoLog(f"{name} is empty.")
     if is_binary(_narrowed(sample) if encoding in (None, "utf-8", "cp932") else sample, encoding):
         raise _NoLog(f"{name} is a binary file, not a log.")
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and encoding != "utf-8" else None
-    for chunk in itertools.chain([first], chunks):
-        if decoder and encoding == "utf-16" and (end := end_of_utf16(chunk)) is not None:
-            yield decoder.decode(chunk[:end]).encode(errors="replace") + chunk[end:]
-            decoder = None
-        else:
-            yield decoder.decode(chunk).encode(errors="replace") if decoder else chunk
+    yield from map(ToUtf8(encoding).convert, itertools.chain([first], chunks))

@@ -1,12 +1,11 @@
 """Follow a file that is being written."""
 
-import codecs
 import os
 import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-from .encoding import SAMPLE_BYTES, check_unpacking, detect_encoding, end_of_utf16
+from .encoding import SAMPLE_BYTES, ToUtf8, check_unpacking, detect_encoding
 from .errors import UserError
 from .logs import decode_line
 
@@ -33,8 +32,7 @@ class Tail:
         self._inode: int | None = None
         self._seam = b""  # the last bytes read, by which a file that was cut and has grown again is told
         self._rest = b""
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._is_utf16 = False
+        self._to_utf8 = ToUtf8(None)
         self._unpacker: zlib._Decompress | None = None
         self._unpacked = 0
 
@@ -122,12 +120,8 @@ class Tail:
         return self._as_utf8(text)
 
     def _as_utf8(self, data: bytes) -> bytes:
-        if decoder := self._decoder:
-            end = end_of_utf16(data) if self._is_utf16 else None
-            data = decoder.decode(data[:end]).encode(errors="replace") + (b"" if end is None else data[end:])
-            self._decoder = decoder if end is None else None
         # Cutting a file under a writer leaves a run of NUL where its text was.
-        return data.replace(b"\0", b"")
+        return self._to_utf8.convert(data).replace(b"\0", b"")
 
     def _start_over(self, inode: int, file: BinaryIO) -> None:
         self.restarts += self.position > 0
@@ -137,9 +131,8 @@ class Tail:
         head = file.read(SAMPLE_BYTES)
         self._unpacker = zlib.decompressobj(_GZIP) if head.startswith(b"\x1f\x8b") else None
         encoding = None if self._unpacker else detect_encoding(head.replace(b"\0" * 8, b""))
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding not in (None, "utf-8") else None
-        self._is_utf16 = encoding == "utf-16"
-        if self._decoder and encoding in ("utf-16", "utf-32"):
+        self._to_utf8 = ToUtf8(encoding)
+        if encoding in ("utf-16", "utf-32"):
             self.position = 2 if encoding == "utf-16" else 4
             self._seam = head[: self.position]
-            self._decoder.decode(self._seam)  # the byte order, which a jump would miss
+            self._to_utf8.convert(self._seam)  # the byte order, which a jump would miss
