@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from ...core.encoding import detect_encoding
+from ...core.encoding import LARGEST_SETTINGS_BYTES, detect_encoding
 from ...core.errors import UserError
 from ...core.queues import Partition
 from ...core.site import read_site_files, settings_folders
@@ -22,7 +22,6 @@ from ..stages.checkpoints import whole_checkpoints
 SITE_FILE = "cluster.toml"
 _CPUS_A_PROCESS = 4
 _DEFAULT_SECONDS = 3600
-_LONGEST_HOSTFILE = 1 << 20
 
 
 def site_cluster() -> Cluster:
@@ -146,11 +145,11 @@ def read_hostfile(name: str) -> dict[str, int]:
     path = absolute(name)
     try:
         with path.open("rb") as file:
-            content = file.read(_LONGEST_HOSTFILE + 1)
+            content = file.read(LARGEST_SETTINGS_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
-    if len(content) > _LONGEST_HOSTFILE:
-        raise UserError(f"The hostfile {path} is over {_LONGEST_HOSTFILE >> 20} MiB.")
+    if len(content) > LARGEST_SETTINGS_BYTES:
+        raise UserError(f"The hostfile {path} is over {LARGEST_SETTINGS_BYTES >> 20} MiB.")
     hosts: dict[str, int] = {}
     for number, line in enumerate(content.decode(detect_encoding(content) or "utf-8", "replace").splitlines(), 1):
         if not (words := line.partition("#")[0].strip()):
