@@ -43,7 +43,7 @@ def doctor(
 
     Example: trainwright doctor --python .venv --for deepspeed
     """
-    from ...core.facts import load_facts, present, save_facts
+    from ...core.facts import load_facts, save_facts
     from ...core.shell import users_shell
     from ...core.storage import absolute, require_writable
     from .examining import examine, print_changes
@@ -68,9 +68,9 @@ def doctor(
     from ...checks.commands import for_another_shell
     from ...checks.compare import compare_facts
     from ...checks.doctor import diagnose
+    from ...checks.situation import Situation
 
-    host = present(facts.host)
-    findings = for_another_shell(diagnose(facts, stack), host.shell if host else "sh", users_shell())
+    findings = for_another_shell(diagnose(facts, stack), Situation(facts).host.shell, users_shell())
     if earlier is None:
         return report_findings(findings, as_json)
     differences = compare_facts(earlier, facts)
