@@ -31,10 +31,8 @@ _ENDINGS = {
 def judge_job(run_id: str, state: str, job: JobState, kind: str, *, is_out_of_time: bool) -> Iterator[Finding]:
     """`state` is the run's, and `kind` the scheduler's. Silent where the job is well, or its logs must tell."""
     scheduler = SCHEDULER_TITLES[kind]
-    name, resume = (
-        f"Job {job.id}" if job.id else "The job",
-        [suggested(["trainwright", "resume", run_id], users_shell())],
-    )
+    name, shell = f"Job {job.id}" if job.id else "The job", users_shell()
+    resume = [suggested(["trainwright", "resume", run_id], shell)]
 
     def finding(what: str, severity: Severity, title: str, cause: str = "", *fixes: Fix) -> Finding:
         evidence = [seen(scheduler, " ".join(filter(None, (job.word, job.nodes, job.reason))) or job.state)]
@@ -44,9 +42,7 @@ def judge_job(run_id: str, state: str, job: JobState, kind: str, *, is_out_of_ti
         cause = "The job may be waiting, running or over. Nothing is submitted again until that is known."
         yield finding("unknown", "warning", f"{scheduler} does not say how the job stands", cause)
     elif state == "queued" and _FOR_EVER.search(job.reason):
-        stop = Fix(
-            summary="Stop it, and ask for less.", commands=[suggested(["trainwright", "stop", run_id], users_shell())]
-        )
+        stop = Fix(summary="Stop it, and ask for less.", commands=[suggested(["trainwright", "stop", run_id], shell)])
         cause = "Its request is beyond a limit of the partition, the account or the QOS."
         yield finding("never-starts", "error", f"{name} will wait for ever: {job.reason}", cause, stop)
     elif state == "queued" and (job.word in ("H", "HLD") or _HELD.search(job.reason)):

@@ -12,11 +12,11 @@ import pytest
 from explaining import explain
 from msgspec.structs import replace
 from support import RIGS, ROOT, cli, cli_json, long, machine, need, rig
-from trainwright.checks.commands import for_another_shell, from_sh, lock_removals, setting, suggested
+from trainwright.checks.commands import PLACEHOLDER, for_another_shell, from_sh, lock_removals, setting, suggested
 from trainwright.checks.doctor import diagnose
 from trainwright.checks.findings import Finding, Fix
 from trainwright.checks.live.machine import judge_hardware
-from trainwright.checks.logs.signatures import PLACEHOLDER, signatures
+from trainwright.checks.logs.signatures import signatures
 from trainwright.core.facts import BuildTools, Driver, observed, save_facts
 from trainwright.core.samples import HostLoad, Sample
 from trainwright.core.shell import WINDOWS_SHELLS, stays_text

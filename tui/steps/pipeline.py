@@ -261,6 +261,9 @@ class PipelineStep(Step):
 
     @on(Button.Pressed, "#save")
     def _save(self) -> None:
+        python = self.choices.new_venv or self.choices.python
+        named_python = ["--python", str(python)] if python else []
+
         def tell(project: Project) -> None:
             self._forecasting.abandon()
             self.show_problem()
@@ -268,8 +271,6 @@ class PipelineStep(Step):
             lines = [marked("ok", f"The config is {short_path(project.config_path)}"), plain("Edit it, and then run:")]
             self.query_one("#forecast", Static).update(Group(*lines, command_text(run)))
 
-        python = self.choices.new_venv or self.choices.python
-        named_python = ["--python", str(python)] if python else []
         if self._pause:
             self._pause.stop()
         try:
