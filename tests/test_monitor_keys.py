@@ -1,14 +1,17 @@
 """The real monitor on real files and runs, driven by keys."""
 
 import os
+import re
+import threading
 from pathlib import Path
 
 import pytest
 from explaining import FAILURE
 from support import ROOT, wait_until
-from test_wizard import SMALL, on_screen, see, start_script
+from test_wizard import LARGE, SMALL, on_screen, see, start_script
 from trainwright.tui.app import Wizard
 from trainwright.tui.monitoring import WatchOptions
+from trainwright.tui.steps import monitor
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +78,21 @@ async def test_a_failed_run_shows_its_recorded_machine_and_is_resumed_from_the_l
         await see(app, "r resumes")
         await pilot.press("r")
         await see(app, "Running for")
+
+
+@pytest.mark.parametrize("others", [0, 1])
+async def test_the_watched_run_is_never_counted_among_the_others(monkeypatch, others):
+    runs = [start_script("import time; time.sleep(60)") for _ in range(1 + others)]
+    # They are listed once, and before one is chosen.
+    is_listed = threading.Event()
+
+    def list_once(_):
+        yield runs
+        is_listed.set()
+
+    monkeypatch.setattr(monitor.MonitorStep, "_live_jobs", list_once)
+    monkeypatch.setattr(monitor, "current_run", lambda: is_listed.wait() and runs[0])
+    app = Wizard(step="monitor")
+    async with app.run_test(size=LARGE):
+        await see(app, "Running for")
+        assert re.findall(r"(\d+) more running", on_screen(app)) == ["1"] * others

@@ -80,6 +80,7 @@ class MonitorStep(Step):
             Job(self, self.show_problem) for _ in range(6)
         )
         self._target: Run | Path | None = None
+        self._live: list[Run | Path] = []
         self._is_watching = self._was_going = self._was_chosen = False
         self._machines: MachineWatcher | None = None
         self._wants_record: bool | None = None  # None: as suits the run
@@ -118,6 +119,7 @@ class MonitorStep(Step):
         self._is_watching, self._was_going, self._was_chosen = True, False, was_chosen
         self.show_problem()
         self._board.follow(target)
+        self._count_others()
         self._look_job.abandon()
         self._machine_job.once(partial(MachineWatcher, target), self._start)
         self.refresh_bindings()
@@ -138,10 +140,14 @@ class MonitorStep(Step):
         return self._machines.logs_of_gpu_jobs() if self._machines else []
 
     def _note_live_jobs(self, jobs: list[Run | Path]) -> None:
-        others = [job for job in jobs if job != self._target]
-        if others and self._is_watching and self._target is None:
-            self._watch(others.pop(0))
-        self._board.note = f"{len(others)} more running: press o" if others else ""
+        self._live = jobs
+        if jobs and self._is_watching and self._target is None:
+            self._watch(jobs[0])
+        self._count_others()
+
+    def _count_others(self) -> None:
+        others = sum(job != self._target for job in self._live)
+        self._board.note = f"{others} more running: press o" if others else ""
 
     def _show(self, look: Look) -> None:
         self.look, status = look, look.snapshot.status
