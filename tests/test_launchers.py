@@ -140,3 +140,22 @@ print(json.dumps([one.value for one in EventAccumulator("output/pretrain/tensorb
 """
     assert dict(enumerate(inside(train_python, read), 1)) == same_losses
     assert b"eval_loss" in next(tmp_path.glob("output/pretrain/wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+# Aborts as Python is torn down, which a lagging thread of Gloo's does only now and then.
+ABORTS_AT_THE_END = """
+import atexit, os, sys
+class Late:
+    __del__ = staticmethod(os.abort)
+if "LOCAL_RANK" in os.environ:
+    sys.late = Late()
+    atexit.register(print, "cleared up", end=";")
+"""
+
+
+def test_ranks_that_have_trained_clear_up_and_skip_their_teardown(train_python, same_losses, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(ABORTS_AT_THE_END)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    answer = run(train_python, *TWO, "pretrain.steps=2", code=0)
+    assert log_of(answer).count("cleared up;") == 2

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Callable
+from typing import Callable, NoReturn
 
 from ...core.errors import UserError
 from ...core.portable.stop_requests import on_stop
@@ -80,6 +81,15 @@ def exit_as(exit_code: int, program: str) -> None:
         print(f"trainwright: {os.path.basename(program)} was killed by {signal.Signals(-exit_code).name}")
     if exit_code:
         sys.exit(exit_code if exit_code > 0 else 128 - exit_code)
+
+
+def exit_without_teardown() -> NoReturn:
+    """Gloo's threads outlive their group. One that frees a tensor while Python is torn down aborts the process."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(0)
 
 
 def write_to_the_log() -> None:

@@ -18,7 +18,7 @@ from typing import Any, Iterator
 from ...core.errors import UserError
 from .job import Job
 from .kinds import kind_of
-from .ranks import write_to_the_log
+from .ranks import exit_without_teardown, write_to_the_log
 from .stamps import STAMP, inputs_of, is_done, is_unchanged, read_stamp, upstream, write_stamp
 
 _REFUSED = 2
@@ -52,6 +52,8 @@ def _be_a_rank(job: Job) -> None:
     for stream in (sys.stdout, sys.stderr):  # whole lines, since the ranks share one log
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     _module(job).train(job)
+    if job.settings["launch"]["launcher"] != "horovod":  # which has no group of torch's, and MPI to finalize
+        exit_without_teardown()
 
 
 def _module(job: Job) -> Any:
