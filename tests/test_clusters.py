@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cli, cli_json, long, machine, need, own_network, rig, shared
-from training import log_of, losses, run, settings, states
+from training import inside, log_of, losses, run, settings, states
 from trainwright.checks.jobs import judge_job
 from trainwright.checks.situation import Situation
 from trainwright.core import job_status
@@ -359,3 +359,17 @@ def test_a_job_loads_the_modules_that_its_environment_was_made_with(tmp_path, mo
     request = ["cluster.scheduler=pbs", "cluster.modules=cuda/11.7"]
     script = command_plan(["nvcc"], sys.executable, request, is_checked=False).plan.scripts[0].body
     assert re.findall(r"(?m)^module .*", script) == ["module unload cuda/12.1", "module load cuda/11.7"]
+
+
+@pytest.mark.slow
+def test_a_nodes_all_reduce_leaves_no_thread_to_abort_its_exit(train_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    code = """
+import glob, pathlib
+from trainwright.recipes.in_job.probe import _all_reduce
+groups = [{"nodes": [0], "meeting": sys.argv[1]}]
+report = _all_reduce({"groups": groups, "gpus": 0, "all_reduce": "torch", "seconds": 60}, 0)
+names = [pathlib.Path(one).read_text() for one in glob.glob("/proc/self/task/*/comm")]
+print(json.dumps([report, [name for name in names if "gloo" in name]]))
+"""
+    assert inside(train_python, code, f"file://{tmp_path}/store") == [{"backend": "gloo", "gpus": 0}, []]

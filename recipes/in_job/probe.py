@@ -157,6 +157,7 @@ def _sum_by_torch(
     torch.distributed.all_reduce(one)
     total = float(one)
     torch.distributed.barrier()  # or the first to leave takes the store from the others
+    torch.distributed.destroy_process_group()  # or a thread of Gloo's that is left can abort the exit
     return len(nodes), total
 
 
