@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cli, cli_json, long, machine, need, own_network, rig, shared
-from training import inside, log_of, losses, run, settings, states
+from training import SHOW, inside, log_of, losses, run, settings, shown, states
 from trainwright.checks.jobs import judge_job
 from trainwright.checks.situation import Situation
 from trainwright.core import job_status
@@ -212,19 +212,16 @@ def test_pjms_script_trains_with_horovod_under_bash(program, same_losses, tmp_pa
     assert losses(answer) == same_losses
 
 
-SHOW = "import os; print('rank', *(os.environ[name] for name in ('RANK', 'WORLD_SIZE', 'MINE')))"
-
-
 @pytest.mark.slow
 def test_pbss_script_reaches_each_node_under_bash(program, hosts, tmp_path):
     (tmp_path / "nodefile").write_text("127.0.0.2\n127.0.0.3\n")
     request = ("--scheduler", "pbs", "--nodes", "2", *settings("cluster.variables=MINE=a b", "cluster.account=12345"))
-    script = cli("run", *request, "--dry-run", "--", sys.executable, "-c", SHOW).stdout
+    script = cli("run", *request, "--dry-run", "--", sys.executable, "-c", SHOW, "RANK WORLD_SIZE MINE").stdout
     assert "#PBS -l select=2:ngpus=1:mpiprocs=1\n" in script
     assert "#PBS -P 12345\n" in script
     variables = {**os.environ, "PBS_NODEFILE": str(tmp_path / "nodefile")}
     done = subprocess.run([*own_network(), "bash", "-c", script], capture_output=True, text=True, env=variables)
-    assert sorted(done.stdout.splitlines()) == ["rank 0 2 a b", "rank 1 2 a b"], done.stderr
+    assert shown(done.stdout) == [["0", "2", "a b"], ["1", "2", "a b"]], done.stderr
 
 
 @pytest.mark.slow
@@ -242,12 +239,10 @@ def test_pbs_gets_the_data_job_first_and_the_other_waits_for_it(program, venv, t
 @pytest.mark.slow
 def test_plain_hosts_are_examined_and_run_a_command(hosts, venv):
     changes = settings("cluster.variables=MINE=x", "cluster.check_nodes=always")
-    command = ("--python", venv.python, "--", "python", "-c", SHOW)
+    command = ("--python", venv.python, "--", "python", "-c", SHOW, "RANK WORLD_SIZE MINE")
     answer = cli_json("run", "--hostfile", hosts, *changes, *command, prefix=own_network(), code=0)
     assert "The 2 nodes are alike" in log_of(answer, "nodes")
-    # Open MPI prints this and goes on, when its ssh has started before it could be moved to a group of its own.
-    printed = re.sub(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\n", "", log_of(answer, "command"))
-    assert sorted(printed.splitlines()) == ["rank 0 2 x", "rank 1 2 x"]
+    assert shown(log_of(answer, "command")) == [["0", "2", "x"], ["1", "2", "x"]]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import sys
 import pytest
 from slurm_rig import running_slurm
 from support import PROGRAM, cli, cli_json, long, wait_until
-from training import caught_at, log_of, losses, settings, states
+from training import SHOW, caught_at, log_of, losses, settings, shown, states
 from trainwright.core.node_samples import NodeSamples
 from trainwright.core.runs import find_run
 
@@ -98,13 +98,12 @@ def test_a_command_runs_on_each_node_and_its_words_stay_text(slurm, tmp_path):
     folder = tmp_path / "実験 %j 'a'\n#SBATCH --nodes=9"
     folder.mkdir()
     words = ["$(touch pwned)", "a\r\nb", "'\\", "", "--time=1"]
-    show = "import json, os, sys; print(json.dumps([os.environ[n] for n in sys.argv[1].split()] + sys.argv[2:]))"
-    command = ("--", sys.executable, "-c", show, "SLURMD_NODENAME RANK WORLD_SIZE CUDA_VISIBLE_DEVICES WORD", *words)
+    command = ("--", sys.executable, "-c", SHOW, "SLURMD_NODENAME RANK WORLD_SIZE CUDA_VISIBLE_DEVICES WORD", *words)
     request = ("--scheduler", "slurm", "--nodes", "2", *settings("cluster.variables=WORD=$HOME; x"))
     answer = cli_json(
         "run", *request, *command, cwd=folder, code=0, env={**os.environ, "TRAINWRIGHT_HOME": str(folder)}
     )
-    printed = sorted(map(json.loads, log_of(answer, "command").splitlines()))
+    printed = shown(log_of(answer, "command"))
     assert printed == [[f"n{rank + 1}", str(rank), "2", "0", "$HOME; x", *words] for rank in (0, 1)]
 
 

@@ -12,6 +12,16 @@ from trainwright.core.runs import find_run
 STEPS = 60
 SMALL = ["stages=pretrain", "tokenizer.vocab_size=600", "model.hidden_size=32", "model.heads=2", "model.context=32"]
 SMALL += [f"pretrain.steps={STEPS}", "pretrain.checkpoint_every=5", "pretrain.weight_decay=0.1", "launch.device=cpu"]
+# Prints the variables that its first argument names, and its other arguments. In one write, since an unbuffered
+# print() makes several, and another node's may come between them.
+SHOW = """import json, os, sys
+words = [os.environ[name] for name in sys.argv[1].split()] + sys.argv[2:]
+os.write(1, f"\\nshown {json.dumps(words)}\\n".encode())"""
+
+
+def shown(output):
+    """What each node's SHOW printed. The rest is the launcher's, which may warn of a race of its own and go on."""
+    return sorted(json.loads(line.removeprefix("shown ")) for line in output.split("\n") if line.startswith("shown "))
 
 
 def states(answer):
