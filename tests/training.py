@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -16,12 +17,14 @@ SMALL += [f"pretrain.steps={STEPS}", "pretrain.checkpoint_every=5", "pretrain.we
 # print() makes several, and another node's may come between them.
 SHOW = """import json, os, sys
 words = [os.environ[name] for name in sys.argv[1].split()] + sys.argv[2:]
-os.write(1, f"\\nshown {json.dumps(words)}\\n".encode())"""
+os.write(1, f"{json.dumps(words)}\\n".encode())"""
 
 
 def shown(output):
-    """What each node's SHOW printed. The rest is the launcher's, which may warn of a race of its own and go on."""
-    return sorted(json.loads(line.removeprefix("shown ")) for line in output.split("\n") if line.startswith("shown "))
+    """What each node's SHOW printed. Any other line is an error."""
+    # Open MPI prints this and goes on, when its ssh has started before it could be moved to a group of its own.
+    printed = re.sub(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\n", "", output)
+    return sorted(map(json.loads, printed.splitlines()))
 
 
 def states(answer):
